@@ -1,0 +1,85 @@
+"""Talk to a trained model. Base and CPT models continue your text instead."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from model import XiheForCausalLM
+from xihe.checkpoint import RoleOptions
+from xihe.cli import option, run
+from xihe.console import log, printable
+from xihe.devices import DEVICE_HELP, choose_device
+from xihe.errors import UserError
+from xihe.inference.conversation import Conversation
+from xihe.inference.sampling import Decoding
+
+
+@dataclass(kw_only=True)
+class Options(Decoding, RoleOptions):
+    prompt: str | None = option(None, "print the answer to this, and exit")
+    system: str | None = option(None, "a system turn to open the chat with")
+    max_seq_len: int | None = option(None, "context in tokens (default: as trained)", at_least=2, at_most=32768)
+    device: str = option("auto", DEVICE_HELP)
+
+
+def answer(conversation: Conversation, text: str) -> None:
+    for piece in conversation.ask(text):
+        print(printable(piece), end="", flush=True)
+    print(flush=True)
+    reply = conversation.last_reply
+    if reply and reply.finish == "length":
+        cut_by_flag = len(reply.tokens) == conversation.decoding.max_new_tokens
+        limit = "--max_new_tokens" if cut_by_flag else f"the context of {conversation.context} is full"
+        log(f"[stopped at the limit of {len(reply.tokens)} tokens: {limit}]")
+
+
+def typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # Windows has no readline, and its console edits lines itself
+        import readline  # noqa: F401  # gives input() arrow keys and history
+    while True:
+        try:
+            yield input("> ")
+        except EOFError:
+            log("")
+            return
+
+
+def converse(conversation: Conversation) -> None:
+    """Each typed or piped line is one turn."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        log("/clear forgets the history, Ctrl-C stops an answer, /exit leaves.")
+    for line in typed_lines() if interactive else sys.stdin:
+        text = line.strip()
+        if text in ("/exit", "/quit", "exit", "quit"):
+            return
+        try:
+            if text == "/clear":
+                conversation.history.clear()
+            elif text:
+                answer(conversation, text)
+        except (UserError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            log(f"error: {error}" if isinstance(error, UserError) else "\n[stopped]")
+
+
+def main(options: Options) -> None:
+    checkpoint = options.checkpoint()
+    facts = checkpoint.facts()
+    if options.system and not facts.chat:
+        raise UserError(f"{checkpoint.label} continues text and has no turns. Leave out --system")
+    device = choose_device(options.device)
+    model = checkpoint.load(XiheForCausalLM.from_state).to(device)
+    context = options.max_seq_len or facts.max_seq_len
+    log(f"{checkpoint.label} on {device}: {'chat' if facts.chat else 'text continuation'}, {context} tokens of context")
+    conversation = Conversation(model, checkpoint.tokenizer(), options, context, facts.chat, options.system)
+    if options.prompt is None:
+        converse(conversation)
+    else:
+        answer(conversation, options.prompt)
+
+
+if __name__ == "__main__":
+    run(main, Options)

@@ -1,0 +1,76 @@
+"""See what training would make of your data: rows, tokens, lengths, truncation, duplicates and targets."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from dataset import Dataset
+from xihe.cli import option, run
+from xihe.console import printable
+from xihe.data.options import DataOptions
+from xihe.tokenizer import Tokenizer
+
+
+@dataclass(kw_only=True)
+class Options(DataOptions):
+    max_seq_len: int = option(512, "tokens per sample", at_least=1, at_most=32768)
+    tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in)")
+    show: int = option(0, "print the first N samples, with their targets in green or between ⟦ and ⟧", at_least=0)
+    json: bool = option(False, "print one JSON object")
+
+
+def statistics(data: Dataset) -> dict[str, Any]:
+    lengths = np.concatenate([file.records["length"] for file in data.files])
+    marks = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest").tolist()
+    return data.summary() | {
+        "duplicates": len(data) - len(np.unique(data.samples["digest"])),
+        "row_lengths": dict(zip(("min", "median", "p90", "p99", "max"), marks, strict=True)),
+    }
+
+
+def print_report(facts: dict[str, Any], max_seq_len: int) -> None:
+    notes = {
+        "rows": f"in {len(facts['files'])} file(s)",
+        "samples": f"of at most {max_seq_len} tokens" + ("; long documents are split" * (facts["kind"] == "text")),
+        "tokens": "read by the model in one epoch",
+        "supervised_tokens": f"are targets ({facts['supervised_tokens'] / facts['tokens']:.0%})",
+        "truncated": "chats lose their end to --max_seq_len",
+        "dropped": "rows have no target: empty text, or no answer within --max_seq_len",
+        "skipped": "rows could not be read",
+        "duplicates": "samples repeat an earlier one",
+    }
+    print(f"{'kind':<18}{facts['kind']:>12}")
+    for key, note in notes.items():
+        print(f"{key.replace('_', ' '):<18}{facts[key]:>12,}  {note}")
+    print("tokens per row:", ", ".join(f"{name} {value:,}" for name, value in facts["row_lengths"].items()))
+
+
+def print_sample(tokens: np.ndarray, is_target: np.ndarray, tokenizer: Tokenizer, file: TextIO) -> None:
+    on, off = ("\033[1;32m", "\033[0m") if file.isatty() and not os.environ.get("NO_COLOR") else ("⟦", "⟧")
+    text, inside = "", False
+    for piece, target in zip(tokenizer.stream(tokens.tolist(), show_control=True), is_target, strict=True):
+        text += ("" if target == inside else on if target else off) + printable(piece)
+        inside = target
+    print(text + (off if inside else ""), file=file)
+
+
+def main(options: Options) -> None:
+    tokenizer = Tokenizer.load(options.tokenizer_path)
+    data = Dataset.load(options.data_path, tokenizer, options.max_seq_len, skip_bad_rows=options.skip_bad_rows)
+    if options.json:
+        print(json.dumps(statistics(data)))
+    else:
+        print_report(statistics(data), options.max_seq_len)
+    file = sys.stderr if options.json else sys.stdout
+    for index in range(min(options.show, len(data))):
+        print(f"\n--- sample {index + 1}{' (truncated)' if data.samples['truncated'][index] else ''} ---", file=file)
+        print_sample(*data[index], tokenizer, file)
+
+
+if __name__ == "__main__":
+    run(main, Options)

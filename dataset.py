@@ -1,0 +1,174 @@
+"""From tokenized records to samples, targets and batches.
+
+A sample is a span of n + 1 tokens: the model reads the first n and predicts the last n. That one
+shift happens in `Dataset.batch` and nowhere else. xihe/data/chatml.py says which tokens are targets.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from xihe.console import log
+from xihe.data.cache import TokenFile, digest
+from xihe.data.jsonfile import find_files
+from xihe.data.layouts import Kind
+from xihe.data.split import hold_out
+from xihe.errors import UserError
+from xihe.files import file_fingerprint, fingerprint
+from xihe.interfaces import Batch
+from xihe.tokenizer import Tokenizer
+from xihe.training.options import TrainOptions
+
+SAMPLE = np.dtype(
+    [
+        ("start", "<i8"),  # in its file's tokens
+        ("length", "<i4"),  # n, the tokens that the model reads
+        ("targets", "<i4"),  # how many of the n predictions count; 0 marks a record to drop
+        ("truncated", "?"),
+        ("origin", "<u8"),  # a hash of the source document
+        ("digest", "<u8"),  # a hash of the tokens
+    ]
+)
+Span = tuple[int, int, bool]  # offset in the record, n, truncated
+
+
+def cut_document(is_target: np.ndarray, max_seq_len: int) -> list[Span]:
+    """Consecutive windows that share one token, so that each token is a target exactly once."""
+    inputs = len(is_target) - 1
+    return [(offset, min(max_seq_len, inputs - offset), False) for offset in range(0, inputs, max_seq_len)]
+
+
+def cut_chat(is_target: np.ndarray, max_seq_len: int) -> list[Span]:
+    """One window, up to the last target that fits. An answer that is cut short gets no end token."""
+    targets = np.flatnonzero(is_target)
+    fitting = targets[targets <= max_seq_len]
+    return [(0, int(fitting[-1]), len(fitting) < len(targets))] if len(fitting) else []
+
+
+def cut_records(file: TokenFile, max_seq_len: int) -> Iterator[tuple[Any, ...]]:
+    """The rows of a file's SAMPLE table."""
+    cut = cut_chat if file.kind == "chat" else cut_document
+    for record in file.records:
+        start, size, origin = record.item()
+        for offset, length, truncated in cut(file.is_target[start : start + size], max_seq_len) or [(0, 0, False)]:
+            span = slice(start + offset, start + offset + length + 1)
+            targets = np.count_nonzero(file.is_target[span][1:])
+            yield span.start, length, targets, truncated, origin, digest(file.tokens[span].tobytes())
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Documents or chats. Only this small table of samples is in memory; the tokens stay on disk."""
+
+    kind: Kind
+    files: list[TokenFile]
+    samples: np.ndarray  # SAMPLE
+    file_of: np.ndarray  # each sample's index into `files`
+    dropped: int  # records with no target
+
+    @classmethod
+    def load(
+        cls,
+        paths: Sequence[str],
+        tokenizer: Tokenizer,
+        max_seq_len: int,
+        kind: Kind | None = None,
+        skip_bad_rows: bool = False,
+    ) -> "Dataset":
+        files = [TokenFile(path, tokenizer, skip_bad_rows) for path in find_files(paths)]
+        kind = _common_kind(files, kind)
+        key = f"samples-{max_seq_len}-{file_fingerprint(Path(__file__))}"
+        tables = [file.derived(key, SAMPLE, partial(cut_records, file, max_seq_len)) for file in files]
+        samples = np.concatenate(tables)
+        file_of = np.repeat(np.arange(len(files), dtype=np.int32), [len(table) for table in tables])
+        usable = samples["targets"] > 0
+        if not usable.any():
+            cause = f"no answer begins within --max_seq_len {max_seq_len} tokens. Raise it"
+            raise UserError(f"{', '.join(paths)}: {cause if kind == 'chat' else 'every text is empty'}")
+        return cls(kind, files, samples[usable], file_of[usable], dropped=int((~usable).sum()))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A sample's n + 1 tokens, and which of them are targets. The first never is."""
+        file, sample = self.files[self.file_of[index]], self.samples[index]
+        span = slice(sample["start"], sample["start"] + sample["length"] + 1)
+        return file.tokens[span].astype(np.int64), np.concatenate([[False], file.is_target[span][1:]])
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        # Sorted by length, so that samples of equal length share one attention call.
+        rows = sorted((self[index] for index in indices), key=lambda row: len(row[0]))
+        inputs = np.concatenate([tokens[:-1] for tokens, _ in rows])
+        following = np.concatenate([tokens[1:] for tokens, _ in rows])
+        target_at = np.flatnonzero(np.concatenate([is_target[1:] for _, is_target in rows]))
+        return Batch(
+            input_ids=torch.from_numpy(inputs),
+            lengths=[len(tokens) - 1 for tokens, _ in rows],
+            target_at=torch.from_numpy(target_at),
+            targets=torch.from_numpy(following[target_at]),
+        )
+
+    def count(self, indices: Sequence[int]) -> int:
+        return int(self.samples["targets"][list(indices)].sum())
+
+    def select(self, mask: np.ndarray) -> "Dataset":
+        return replace(self, samples=self.samples[mask], file_of=self.file_of[mask])
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "rows": sum(len(file.records) for file in self.files),
+            "samples": len(self),
+            "tokens": int(self.samples["length"].sum(dtype=np.int64)),
+            "supervised_tokens": int(self.samples["targets"].sum(dtype=np.int64)),
+            "truncated": int(self.samples["truncated"].sum()),
+            "dropped": self.dropped,
+            "skipped": sum(file.skipped.count for file in self.files),
+            "fingerprint": fingerprint(digest(self.samples["digest"].tobytes())),
+            "files": {str(file.path): file.fingerprint for file in self.files},
+        }
+
+    def describe(self) -> str:
+        return (
+            "{rows:,} rows -> {samples:,} {kind} samples, {tokens:,} tokens ({supervised_tokens:,} supervised); "
+            "{truncated:,} truncated, {dropped:,} dropped for having no target, {skipped:,} bad rows skipped"
+        ).format_map(self.summary())
+
+
+def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
+    uses = {"text": "documents (for pretrain.py and cpt.py)", "chat": "chats (for full_sft.py)"}
+    for file in files:
+        if file.kind is None and not file.skipped.count:
+            raise UserError(f"{file.path} holds no rows")
+        wanted = wanted or file.kind
+        if file.kind and wanted and file.kind != wanted:
+            raise UserError(f"{file.path} holds {uses[file.kind]}, but {uses[wanted]} are expected here")
+    if wanted is None or not any(file.kind for file in files):
+        raise UserError("every row was skipped, so there is nothing to read")
+    return wanted
+
+
+def train_and_validation(kind: Kind, tokenizer: Tokenizer, options: TrainOptions) -> tuple[Dataset, Dataset]:
+    """A stage's data. The validation set may be empty."""
+
+    def load(paths: list[str], label: str) -> Dataset:
+        data = Dataset.load(paths, tokenizer, options.max_seq_len, kind, options.skip_bad_rows)
+        log(f"{label}: {data.describe()}")
+        return data
+
+    data = load(options.data_path, "Data")
+    if options.val_path:
+        validation = load(options.val_path, "Validation")
+        if seen := np.isin(validation.samples["digest"], data.samples["digest"]).sum():
+            log(f"{seen:,} of the validation samples are also training samples, which flatters val_loss.")
+        return data, validation
+    held = hold_out(data.samples["origin"], data.samples["digest"], options.val_ratio)
+    if held.any():
+        log(f"Validation: {held.sum():,} of these samples are held out")
+    return data.select(~held), data.select(held)

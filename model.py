@@ -1,0 +1,344 @@
+"""The Xihe Transformer: Dense or mixture-of-experts, with a KV cache. This file needs only torch.
+
+Samples are never padded. Their tokens lie end to end, [tokens, hidden], through every layer, and
+only attention regroups them by sample. Shapes below use T for all tokens, B for samples, L for a
+sample's length, H for heads, D for head size and E for experts.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class XiheConfig:
+    vocab_size: int = 6400
+    hidden_size: int = 512
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 8
+    num_key_value_heads: int = 2
+    intermediate_size: int = 0  # 0: 8/3 of hidden_size, rounded up to a multiple of 64
+    max_position_embeddings: int = 32768
+    rope_theta: float = 1_000_000.0
+    rms_norm_eps: float = 1e-5
+    dropout: float = 0.0
+    use_moe: bool = False
+    num_routed_experts: int = 7
+    num_shared_experts: int = 1
+    num_experts_per_topk: int = 2
+    norm_topk_prob: bool = True
+
+    def __post_init__(self) -> None:
+        if self.intermediate_size == 0:
+            object.__setattr__(self, "intermediate_size", 64 * math.ceil(self.hidden_size / 24))
+        if self.num_experts_per_topk == 1:  # one weight renormalised is always 1: the router would get no gradient
+            object.__setattr__(self, "norm_topk_prob", False)
+        for name, value in vars(self).items():
+            if not isinstance(value, bool) and name not in ("dropout", "num_shared_experts") and not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value}")
+        hidden, heads, kv_heads = self.hidden_size, self.num_attention_heads, self.num_key_value_heads
+        if hidden % (2 * heads):
+            raise ValueError(f"hidden_size ({hidden}) must split into num_attention_heads ({heads}) of even size")
+        if heads % kv_heads:
+            raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+        if not 0 <= self.dropout < 1 or self.num_shared_experts < 0:
+            raise ValueError("dropout must be at least 0 and below 1, and num_shared_experts at least 0")
+        if self.use_moe and self.num_experts_per_topk > self.num_routed_experts:
+            raise ValueError(f"num_experts_per_topk cannot exceed num_routed_experts ({self.num_routed_experts})")
+        if self.use_moe and (hidden % 8 or self.intermediate_size % 8):
+            raise ValueError("grouped expert products need hidden_size and intermediate_size in multiples of 8")
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
+    """All [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
+    if prefix is not None:
+        if mask is None:
+            mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
+        mask = F.pad(mask, (prefix.size(2), 0), value=True)
+        prefix_k, prefix_v = prefix.to(k.dtype).unsqueeze(1).expand(-1, len(k), -1, -1, -1)
+        k, v = torch.cat([prefix_k, k], dim=2), torch.cat([prefix_v, v], dim=2)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+
+
+class Packing:
+    """Where each of the T tokens belongs. Attention stays inside a sample."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths = lengths
+        sizes = torch.tensor(lengths)
+        sample = torch.repeat_interleave(sizes)
+        self.sizes = sizes.to(device)  # [B]
+        self.sample = sample.to(device)  # [T] which sample a token is in
+        self.positions = (torch.arange(len(sample)) - (sizes.cumsum(0) - sizes)[sample]).to(device)  # [T]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+        """[T, H, D] in and out. Neighbours of equal length share one call."""
+        runs = [(len(list(run)), length) for length, run in groupby(self.lengths)]
+        sizes = [count * length for count, length in runs]
+        outputs = []
+        for shape, *qkv in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+            q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
+            outputs.append(attention(q, k, v, None, prefix).transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+class KVCache:
+    """Keys and values for a batch of sequences, allocated once. Each row fills at its own pace."""
+
+    def __init__(self, config: XiheConfig, rows: int, capacity: int, like: Tensor) -> None:
+        shape = (config.num_hidden_layers, rows, config.num_key_value_heads, capacity, config.head_dim)
+        self.keys, self.values = like.new_zeros(shape), like.new_zeros(shape)
+        self.capacity = capacity
+        self.filled = [0] * rows
+
+    def extend(self, lengths: Sequence[int]) -> Packing:
+        """Take `lengths[row]` new tokens, possibly none, in each row."""
+        before, after = self.filled, [old + new for old, new in zip(self.filled, lengths, strict=True)]
+        if max(after) > self.capacity:
+            raise ValueError(f"{max(after)} tokens do not fit a cache of {self.capacity}")
+        self.filled = after
+        return CachedPacking(lengths, before, self)
+
+
+class CachedPacking(Packing):
+    """New tokens that continue the rows of a cache."""
+
+    def __init__(self, lengths: Sequence[int], before: list[int], cache: KVCache) -> None:
+        device = cache.keys.device
+        super().__init__(lengths, device)
+        self.cache, self.end = cache, max(cache.filled)
+        starts = torch.tensor(before, device=device)
+        self.slots = self.positions  # [T] a token's place among its row's new tokens
+        self.positions = starts[self.sample] + self.slots
+        # A query sees the keys up to its own absolute position, so the mask is right for any number of new tokens.
+        query_positions = starts[:, None] + torch.arange(max(lengths), device=device)
+        self.mask = torch.arange(self.end, device=device) <= query_positions[:, None, :, None]  # [B, 1, L, end]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+        keys, values = self.cache.keys[layer], self.cache.values[layer]
+        keys[self.sample, :, self.positions] = k.to(keys.dtype)
+        values[self.sample, :, self.positions] = v.to(values.dtype)
+        queries = keys.new_zeros(len(keys), q.size(1), max(self.lengths), q.size(2))
+        queries[self.sample, :, self.slots] = q.to(keys.dtype)
+        output = attention(queries, keys[:, :, : self.end], values[:, :, : self.end], self.mask, prefix)
+        return output[self.sample, :, self.slots]
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.eps = config.rms_norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+
+
+def rope_angles(positions: Tensor, config: XiheConfig) -> tuple[Tensor, Tensor]:
+    """cos and sin of each position's angles, [T, 1, D/2], in fp32."""
+    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
+    angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: turn the pair (x[i], x[i + D/2]) by the position's i-th angle."""
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+class Attention(nn.Module):
+    """The projections of grouped-query attention."""
+
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        hidden, kv_size = config.hidden_size, config.num_key_value_heads * config.head_dim
+        self.head_dim = config.head_dim
+        self.q_proj = nn.Linear(hidden, hidden, bias=False)
+        self.k_proj = nn.Linear(hidden, kv_size, bias=False)
+        self.v_proj = nn.Linear(hidden, kv_size, bias=False)
+        self.o_proj = nn.Linear(hidden, hidden, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        return rotate(q, cos, sin), rotate(k, cos, sin), v  # [T, H, D], with fewer heads in k and v
+
+
+class MLP(nn.Module):
+    """SwiGLU."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, width, bias=False)
+        self.up_proj = nn.Linear(hidden, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class GroupedLinear(nn.Module):
+    """One matrix per expert, applied to rows sorted by expert. Expert e's rows stop at `ends[e]`."""
+
+    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        device = x.device.type  # autocast does not know grouped_mm, so cast as it would
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        return F.grouped_mm(x.to(dtype), self.weight.to(dtype).mT, offs=ends)
+
+
+class Experts(nn.Module):
+    """All routed SwiGLUs, stacked. An idle expert gets a zero gradient, so no rank ever waits for it."""
+
+    def __init__(self, count: int, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = GroupedLinear(count, hidden, width)
+        self.up_proj = GroupedLinear(count, hidden, width)
+        self.down_proj = GroupedLinear(count, width, hidden)
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x, ends)) * self.up_proj(x, ends), ends)
+
+
+class MoE(nn.Module):
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.intermediate_size
+        self.config = config
+        self.gate = nn.Linear(hidden, config.num_routed_experts, bias=False)
+        self.experts = Experts(config.num_routed_experts, hidden, width)
+        if config.num_shared_experts:  # n shared experts add up to one that is n times as wide
+            self.shared_expert = MLP(hidden, width * config.num_shared_experts)
+            self.shared_expert_gate = nn.Linear(hidden, 1, bias=False)
+
+    def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
+        top_k = self.config.num_experts_per_topk
+        probs = self.gate(x).float().softmax(dim=-1)  # [T, E]
+        weights, chosen = probs.topk(top_k, dim=-1)  # [T, k]
+        if self.config.norm_topk_prob:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+
+        # Sort the T x k assignments by expert, run all experts in one grouped product, and unsort.
+        sorted_experts, order = chosen.flatten().sort(stable=True)
+        experts = torch.arange(probs.size(1), device=x.device)
+        ends = torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
+        outputs = self.experts(x.index_select(0, order // top_k), ends).index_select(0, order.argsort())
+        y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None]).sum(dim=1).to(x.dtype)
+
+        if self.config.num_shared_experts:
+            y = y + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
+        return y, balance_loss(probs, chosen, packing)
+
+
+def balance_loss(probs: Tensor, chosen: Tensor, packing: Packing) -> Tensor:
+    """[B]: E x the sum over experts of (share of a sample's choices) x (its mean probability). 1 when even."""
+
+    def sample_mean(x: Tensor) -> Tensor:
+        sums = x.new_zeros(len(packing.sizes), x.size(1)).index_add(0, packing.sample, x)
+        return sums / packing.sizes.clamp(min=1)[:, None]
+
+    share = torch.zeros_like(probs).scatter(1, chosen, 1 / chosen.size(1))
+    return probs.size(1) * (sample_mean(share) * sample_mean(probs)).sum(dim=1)
+
+
+class Block(nn.Module):
+    def __init__(self, config: XiheConfig, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.input_layernorm = RMSNorm(config)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config)
+        self.mlp = MoE(config) if config.use_moe else MLP(config.hidden_size, config.intermediate_size)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self, x: Tensor, rope: tuple[Tensor, Tensor], packing: Packing, prefix: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = self.self_attn(self.input_layernorm(x), *rope)
+        x = x + self.dropout(self.self_attn.o_proj(packing.attend(self.index, q, k, v, prefix).flatten(1)))
+        h = self.post_attention_layernorm(x)
+        h, balance = self.mlp(h, packing) if isinstance(self.mlp, MoE) else (self.mlp(h), None)
+        return x + self.dropout(h), balance
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    balance: Tensor | None  # [B] each sample's balance loss, averaged over layers; None for Dense
+
+
+class XiheForCausalLM(nn.Module):
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gradient_checkpointing = False
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)  # also the output projection
+        self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config)
+        for name, weight in self.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                nn.init.zeros_(weight)  # every block starts as the identity
+            elif weight.ndim > 1:
+                bound = math.sqrt(3 / config.hidden_size)  # standard deviation 1 / sqrt(hidden)
+                nn.init.uniform_(weight, -bound, bound)
+
+    @classmethod
+    def from_state(cls, config: dict[str, Any], weights: dict[str, Tensor]) -> "XiheForCausalLM":
+        """Rebuild a saved model in fp32. A missing, extra or misshapen tensor is an error."""
+        model = cls(XiheConfig(**config))
+        model.load_state_dict(weights, strict=True)
+        return model.eval()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        lengths: Sequence[int] | None = None,
+        *,
+        cache: KVCache | None = None,
+        logits_at: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        prefix_kv: Tensor | None = None,
+    ) -> Output:
+        """Take [T] tokens with each sample's length, or a plain [B, L] batch; logits come in the same shape.
+
+        logits_at: indices into the T tokens; logits are computed for those alone.
+        inputs_embeds: vectors in place of `input_ids`.
+        prefix_kv: [layers, 2, kv heads, P, D] keys and values that stand before every sample.
+        """
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        shape, x = x.shape[:-1], x.flatten(0, -2)
+        if lengths is None:
+            lengths = [shape[-1]] * (len(x) // shape[-1])
+        packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
+        rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config)
+
+        balances = []
+        for index, layer in enumerate(self.layers):
+            inputs = (x, rope, packing, None if prefix_kv is None else prefix_kv[index])
+            recompute = self.gradient_checkpointing and self.training
+            x, balance = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+            balances.append(balance)
+
+        x = x.unflatten(0, shape) if logits_at is None else x.index_select(0, logits_at)
+        logits = F.linear(self.norm(x), self.embed_tokens.weight)
+        return Output(logits, torch.stack(balances).mean(dim=0) if self.config.use_moe else None)
+
+    def new_cache(self, rows: int, capacity: int) -> KVCache:
+        return KVCache(self.config, rows, capacity, like=self.embed_tokens.weight)
+
+    def compilable_parts(self) -> list[nn.Module]:
+        """The modules that see only [T, ...] tensors, so that one compiled kernel serves every batch."""
+        return [module for module in self.modules() if isinstance(module, RMSNorm | Attention | MLP)]

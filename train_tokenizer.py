@@ -1,0 +1,86 @@
+"""Train a byte-level BPE tokenizer on your own text."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from xihe.cli import option, run
+from xihe.console import log
+from xihe.data.jsonfile import find_files
+from xihe.data.layouts import as_text
+from xihe.data.options import DataOptions
+from xihe.data.reader import Skipped, read_records
+from xihe.errors import UserError
+from xihe.export.tokenizer import write_tokenizer
+from xihe.tokenizer import CONTROL_TOKENS, Tokenizer
+
+# The split that llama.cpp knows as "qwen2", so that it gives our ids without a patch.
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+)
+SPECIAL = [*CONTROL_TOKENS, *(f"<|reserved_{number}|>" for number in range(7))]
+# Single tokens, but not special ones: servers strip special tokens before their parsers look for these.
+MARKUP = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+
+
+@dataclass(kw_only=True)
+class Options(DataOptions):
+    output_dir: Path = option(Path("out/tokenizer"), "folder to write; give it to pretrain.py as --tokenizer_path")
+    vocab_size: int = option(6400, "tokens in all", at_least=256 + len(SPECIAL) + len(MARKUP), at_most=1_000_000)
+
+
+def strings_in(value: Any) -> list[str]:
+    """A document's text, or every string of any other row: a vocabulary does not care who said what."""
+    if isinstance(value, dict):
+        value = value.get("text") or list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in strings_in(item)]
+    return [as_text(value, "a value")] if isinstance(value, str) else []
+
+
+def read_texts(files: list[Path], skip_bad_rows: bool) -> Iterator[str]:
+    for path in files:
+        skipped = Skipped()
+        for texts in read_records(path, strings_in, skipped if skip_bad_rows else None):
+            yield from texts
+        skipped.report(path)
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    split = pre_tokenizers.Split(tokenizers.Regex(SPLIT), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe = tokenizers.Tokenizer(models.BPE())
+    bpe.decoder = decoders.ByteLevel()
+    # Learn no merge that goes on past a newline. Then "assistant\n" + answer gives the same tokens
+    # joined (as a chat template has it) or apart (as training does), even if the answer opens with a newline.
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.Split("\n", "merged_with_previous"), to_bytes])
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - len(MARKUP),
+        special_tokens=SPECIAL,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(texts, trainer)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    bpe.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in MARKUP])
+    return Tokenizer(bpe.to_str())
+
+
+def main(options: Options) -> None:
+    if (options.output_dir / "tokenizer.json").exists():
+        raise UserError(f"{options.output_dir} already holds a tokenizer. Choose another --output_dir, or remove it")
+    files = find_files(options.data_path)
+    log(f"Learning {options.vocab_size:,} tokens from {len(files)} file(s)")
+    tokenizer = train_bpe(read_texts(files, options.skip_bad_rows), options.vocab_size)
+    if tokenizer.vocab_size < options.vocab_size:
+        raise UserError(f"this text yields only {tokenizer.vocab_size:,} tokens. Add text, or lower --vocab_size")
+    write_tokenizer(tokenizer, options.output_dir)
+    print(f"Wrote {tokenizer.vocab_size:,} tokens to {options.output_dir}")
+
+
+if __name__ == "__main__":
+    run(main, Options)

@@ -1,0 +1,1 @@
+"""From files to tokens: reading, layouts, ChatML, the token cache and the validation split."""

@@ -1,0 +1,114 @@
+"""Tokenize a file once into flat arrays on disk, and map them instead of loading them."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from xihe.console import log, progress_bar
+from xihe.data.chatml import encode_records
+from xihe.data.layouts import BadRow, Document, Kind, Record, parse_record
+from xihe.data.reader import Skipped, bad_row_error, read_records
+from xihe.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
+from xihe.tokenizer import Tokenizer
+
+RECORD = np.dtype([("start", "<i8"), ("length", "<i8"), ("origin", "<u8")])
+_CHARS_PER_CHUNK = 1_000_000
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XIHE_CACHE_DIR") or Path.home() / ".cache" / "xihe")
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def _mapped(path: Path, dtype: Any) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+class TokenFile:
+    """A data file's `tokens`, which of them are targets, and where its `records` lie among them."""
+
+    def __init__(self, path: Path, tokenizer: Tokenizer, skip_bad_rows: bool) -> None:
+        self.path = path
+        self.fingerprint = file_fingerprint(path)
+        # The reader's own code is part of the key, so an upgrade can never be served stale tokens.
+        code = [file_fingerprint(source) for source in sorted(Path(__file__).parent.glob("*.py"))]
+        cache_home().mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
+        self._folder = cache_home() / fingerprint(self.fingerprint, tokenizer.fingerprint, code)
+        self._lock = FileLock(f"{self._folder}.lock")  # ranks wait while one of them tokenizes
+        with self._lock:
+            if not self._folder.exists():
+                log(f"Tokenizing {path}")
+                with atomic_folder(self._folder) as draft:
+                    _tokenize(path, tokenizer, skip_bad_rows, draft)
+        facts = read_json(self._folder / "facts.json")
+        self.kind: Kind | None = facts["kind"]
+        self.skipped = Skipped(**facts["skipped"])
+        if self.skipped.count and not skip_bad_rows:
+            raise bad_row_error(path, self.skipped.examples[0])
+        self.skipped.report(path)
+        self.tokens = _mapped(self._folder / "tokens.bin", facts["dtype"])
+        self.is_target = _mapped(self._folder / "targets.bin", np.bool_)
+        self.records = _mapped(self._folder / "records.bin", RECORD)
+
+    def derived(self, key: str, dtype: np.dtype, compute: Callable[[], Iterable[Any]]) -> np.ndarray:
+        """A table computed from the tokens, cached beside them."""
+        path = self._folder / f"{key}.bin"
+        with self._lock:
+            if not path.exists():
+                with atomic_write(path) as file:
+                    file.write(np.fromiter(compute(), dtype).tobytes())
+        return _mapped(path, dtype)
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    chunk: list[Record] = []
+    size = 0
+    for record in records:
+        chunk.append(record)
+        size += 100  # what a record costs however short it is
+        size += len(record.text) if isinstance(record, Document) else sum(len(turn.content) for turn in record.turns)
+        if size >= _CHARS_PER_CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, folder: Path) -> None:
+    kind: Kind | None = None
+
+    def parse_one_kind(row: Any) -> Record:
+        nonlocal kind
+        record = parse_record(row)
+        kind = kind or record.kind
+        if record.kind != kind:
+            raise BadRow(f"this row is {record.kind}, but the rows above are {kind}. Keep them in separate files")
+        return record
+
+    skipped, start = Skipped(), 0
+    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "targets.bin").open("wb") as targets,
+        (folder / "records.bin").open("wb") as index,
+        progress_bar(unit=" rows") as bar,
+    ):
+        for chunk in _chunks(read_records(path, parse_one_kind, skipped if skip_bad_rows else None)):
+            for record, (ids, is_target) in zip(chunk, encode_records(chunk, tokenizer), strict=True):
+                tokens.write(np.array(ids, dtype).tobytes())
+                targets.write(bytes(is_target))
+                index.write(np.array((start, len(ids), digest(record.origin.encode())), RECORD).tobytes())
+                start += len(ids)
+            bar.update(len(chunk))
+        for file in (tokens, targets, index):
+            file.flush()
+            os.fsync(file.fileno())
+    write_json(folder / "facts.json", {"kind": kind, "dtype": dtype, "skipped": asdict(skipped)})

@@ -1,0 +1,149 @@
+"""Stream the rows of a JSONL file or a JSON array, plain or gzip, each with its line number."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from xihe.console import log
+from xihe.errors import UserError
+
+SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz")
+MAX_ROW_CHARS = 10_000_000
+
+_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it into several rows"
+_NOT_UTF8 = "the text is not valid UTF-8. Save the file as UTF-8"
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # how surrogateescape marks a byte that it could not decode
+_GAP = re.compile(r"[\s,]*")
+
+
+class Row(NamedTuple):
+    line: int
+    value: Any = None
+    problem: str | None = None  # why the row could not be read
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keys match in any letter case. Of a repeated key, json would silently keep the last value only."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key.strip().lower(), value) != value:
+            raise ValueError(f"the key {key!r} appears twice with different values")
+    return fields
+
+
+# Numbers stay as they were typed: an answer of 3.10 must not become 3.1.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_without_repeats, strict=False)
+
+
+def find_files(paths: Sequence[str]) -> list[Path]:
+    """Expand files, folders and comma-separated lists of them."""
+    files: list[Path] = []
+    for given in paths:
+        for name in [given] if Path(given).exists() else map(str.strip, given.split(",")):
+            if not name:
+                continue
+            path = Path(name).expanduser()
+            if path.is_dir():
+                files += _files_in(path)
+            elif path.is_file():
+                files.append(path)
+            else:
+                raise UserError(f"{path}: no such file or folder (looked from {Path.cwd()})")
+    if not files:
+        raise UserError("the data path is empty. Name a file or a folder")
+    return files
+
+
+def _files_in(folder: Path) -> list[Path]:
+    visible = [
+        path
+        for path in sorted(folder.rglob("*"), key=Path.as_posix)
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    files = [path for path in visible if path.name.lower().endswith(SUFFIXES)]
+    if not files:
+        raise UserError(f"{folder} holds no data files ({', '.join(SUFFIXES)})")
+    if others := sorted(set(visible) - set(files)):
+        names = ", ".join(path.name for path in others[:5]) + (", ..." if len(others) > 5 else "")
+        log(f"{folder}: passing over {len(others)} file(s) that are not JSON: {names}")
+    return files
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The content decides between JSONL and an array, whatever the file is called."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            head = text.read(4096).lstrip()
+            text.seek(0)
+            spans_lines = re.match(r"\[|\{[ \t]*\n", head)
+            yield from _array_rows(text, path) if spans_lines else _line_rows(text)
+    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is damaged or cut off ({error}). Copy or download it again") from None
+
+
+def _explain(error: Exception, source: str) -> str:
+    if _BAD_BYTE.search(source):
+        return _NOT_UTF8
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Is it cut off or mistyped?"
+    return "the row is nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _line_rows(text: TextIO) -> Iterator[Row]:
+    number = 0
+    while line := text.readline(MAX_ROW_CHARS + 1):
+        number += 1
+        if len(line) > MAX_ROW_CHARS:
+            yield Row(number, problem=_TOO_LONG)
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_ROW_CHARS)
+        elif line := line.strip().removeprefix("\ufeff"):  # files joined with `cat` keep their byte-order marks
+            try:
+                row = Row(number, _DECODER.decode(line), _NOT_UTF8 if _BAD_BYTE.search(line) else None)
+            except (ValueError, RecursionError) as error:
+                row = Row(number, problem=_explain(error, line))
+            yield row
+
+
+def _array_rows(text: TextIO, path: Path, chunk_size: int = 1 << 20) -> Iterator[Row]:
+    """Decode one element at a time from a sliding buffer. Broken syntax is fatal: no next row can be found."""
+    buffer, at, line, inside = "", 0, 1, False
+    while True:
+        start = _GAP.match(buffer, at).end()  # type: ignore[union-attr]  # the pattern matches everywhere
+        line += buffer.count("\n", at, start)
+        at = start
+        if at == len(buffer):
+            buffer, at = text.read(chunk_size), 0
+            if buffer:
+                continue
+            if inside:
+                raise UserError(f"{path}, line {line}: the file ends before the array's closing ]. Is it cut off?")
+            return
+        if buffer[at] == ("]" if inside else "["):
+            inside, at = not inside, at + 1
+            continue
+        try:
+            value, end = _DECODER.raw_decode(buffer, at)
+        except (ValueError, RecursionError) as error:
+            pending = len(buffer) - at
+            if pending <= MAX_ROW_CHARS and (more := text.read(max(chunk_size, pending))):
+                buffer, at = buffer[at:] + more, 0  # the element may go on in the next chunk
+                continue
+            stop = error.pos if isinstance(error, json.JSONDecodeError) else at
+            unfinished = stop >= len(buffer) - 8 or "Unterminated" in str(error)
+            problem = _TOO_LONG if pending > MAX_ROW_CHARS and unfinished else _explain(error, buffer[at : stop + 1])
+            line += buffer.count("\n", at, stop)
+            raise UserError(f"{path}, line {line}: {problem}") from None
+        if end - at > MAX_ROW_CHARS:
+            yield Row(line, problem=_TOO_LONG)
+        else:
+            yield Row(line, value, _NOT_UTF8 if _BAD_BYTE.search(buffer, at, end) else None)
+        line += buffer.count("\n", at, end)
+        at = end

@@ -1,0 +1,46 @@
+"""The record reader that every command shares. It needs the standard library alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from xihe.console import log
+from xihe.data.jsonfile import read_rows
+from xihe.data.layouts import BadRow
+from xihe.errors import UserError
+
+RecordT = TypeVar("RecordT")
+
+
+@dataclass
+class Skipped:
+    """The bad rows that --skip_bad_rows passed over."""
+
+    count: int = 0
+    examples: list[str] = field(default_factory=list)  # the first few, as "line N: cause"
+
+    def report(self, path: Path) -> None:
+        if self.count:
+            log("\n  ".join([f"{path}: skipped {self.count:,} bad row(s), starting with", *self.examples]))
+
+
+def bad_row_error(path: Path, problem: str) -> UserError:
+    return UserError(f"{path}, {problem}\nMend the row, or pass --skip_bad_rows to leave such rows out.")
+
+
+def read_records(path: Path, parse: Callable[[Any], RecordT], skipped: Skipped | None = None) -> Iterator[RecordT]:
+    """Parse each row of a file. A bad row is an error, or is counted in `skipped` when that is given."""
+    for line, value, problem in read_rows(path):
+        try:
+            if problem:
+                raise BadRow(problem)
+            record = parse(value)
+        except BadRow as error:
+            if skipped is None:
+                raise bad_row_error(path, f"line {line}: {error}") from None
+            skipped.count += 1
+            if len(skipped.examples) < 3:
+                skipped.examples.append(f"line {line}: {error}")
+        else:
+            yield record

@@ -1,0 +1,51 @@
+"""What the machinery needs from the models and data sets that the scripts hand to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples laid end to end, without padding."""
+
+    input_ids: Tensor  # [tokens]
+    lengths: list[int]  # of each sample
+    target_at: Tensor  # [targets] the positions whose next token is supervised
+    targets: Tensor  # [targets] those next tokens
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(self.input_ids.to(device), self.lengths, self.target_at.to(device), self.targets.to(device))
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Sequence[int]) -> Batch: ...
+
+    def count(self, indices: Sequence[int]) -> int:
+        """What these samples' summed loss is divided by. Known without reading them, so ranks need not confer."""
+
+    def summary(self) -> dict[str, Any]:
+        """Counts (`kind` and `tokens` among them) and a `fingerprint` of exactly what would be trained on."""
+
+
+class LanguageModel(Protocol):
+    """An nn.Module that is called as model.py's XiheForCausalLM is."""
+
+    config: Any
+    gradient_checkpointing: bool
+    training: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def new_cache(self, rows: int, capacity: int) -> Any: ...
+    def compilable_parts(self) -> list[nn.Module]: ...
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> Any: ...
+    def train(self, mode: bool = True) -> Any: ...
+    def to(self, device: torch.device) -> Any: ...

@@ -1,0 +1,1 @@
+"""Small data sets generated from model-written tables."""

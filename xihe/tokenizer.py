@@ -1,0 +1,81 @@
+"""A byte-level BPE tokenizer in which control tokens come from code alone, never from typed text."""
+
+import codecs
+import json
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+
+from xihe import ROOT
+from xihe.errors import UserError
+from xihe.files import fingerprint
+
+END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+BUILT_IN = ROOT / "model"
+
+# The vocabulary spells bytes as characters: printable ones as themselves, the rest from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class Tokenizer:
+    def __init__(self, definition: str) -> None:
+        """`definition` is the text of a tokenizer.json."""
+        self.definition = definition
+        self.fingerprint = fingerprint(json.loads(definition))
+        self._bpe = tokenizers.Tokenizer.from_str(definition)
+        self._bpe.encode_special_tokens = True  # a typed "<|im_end|>" is split like any other text
+        self._bpe.no_truncation()
+        self._bpe.no_padding()
+        if not isinstance(self._bpe.decoder, tokenizers.decoders.ByteLevel):
+            raise ValueError("it is not a byte-level BPE tokenizer")
+        self._added = self._bpe.get_added_tokens_decoder()
+        special = {token.content: index for index, token in self._added.items() if token.special}
+        if missing := [token for token in CONTROL_TOKENS if token not in special]:
+            raise ValueError(f"it lacks the special tokens {', '.join(missing)}")
+        self.end_of_text: int = special[END_OF_TEXT]
+        self.turn_start: int = special[TURN_START]
+        self.turn_end: int = special[TURN_END]
+        self.stop_ids = (self.turn_end, self.end_of_text)
+        self.vocab_size: int = self._bpe.get_vocab_size()
+
+    @classmethod
+    def load(cls, path: Path | None = None) -> "Tokenizer":
+        """Read a tokenizer.json, or the one in a folder. The default is the built-in tokenizer."""
+        path = path or BUILT_IN
+        file = path / "tokenizer.json" if path.is_dir() else path
+        try:
+            return cls(file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # `tokenizers` raises nothing more exact
+            raise UserError(f"{file} cannot be used as a tokenizer: {error}") from None
+
+    def encode(self, text: str) -> list[int]:
+        return self._bpe.encode(text, add_special_tokens=False).ids
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Encode on all cores."""
+        return [encoding.ids for encoding in self._bpe.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """The text that each token stands for. Control tokens stand for none."""
+        table = [b""] * self.vocab_size
+        for token, index in self._bpe.get_vocab().items():
+            if index not in self._added:
+                table[index] = bytes(_BYTE_OF[character] for character in token)
+            elif not self._added[index].special:
+                table[index] = token.encode()
+        return table
+
+    def stream(self, ids: Iterable[int], show_control: bool = False) -> Iterator[str]:
+        """Yield each token's text. A character comes with its last byte; bytes that make none are dropped."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        for index in ids:
+            data = self.token_bytes[index]
+            yield self._bpe.id_to_token(index) if show_control and not data else decoder.decode(data)
+
+    def decode(self, ids: Iterable[int], show_control: bool = False) -> str:
+        return "".join(self.stream(ids, show_control))

@@ -1,0 +1,44 @@
+"""Where a run starts from and what it writes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xihe.checkpoint import Checkpoint, load_tensors
+from xihe.errors import UserError
+from xihe.tokenizer import Tokenizer
+from xihe.training.options import FinetuneOptions
+
+RESUME_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    target: Checkpoint
+    tokenizer: Tokenizer
+    source: Checkpoint | None = None  # None: random weights
+
+
+def read_resume_state(target: Checkpoint) -> dict[str, Any] | None:
+    """The state of an interrupted run. A finished run leaves none."""
+    if not target.resume_path.exists():
+        return None
+    try:
+        state = load_tensors(target.resume_path)
+    except UserError as error:
+        raise UserError(f"{error}. Remove it to begin afresh") from None
+    if state.get("format_version") != RESUME_VERSION:
+        raise UserError(f"{target.resume_path} was written by a newer Xihe")
+    return state
+
+
+def find_start(options: FinetuneOptions) -> tuple[Checkpoint, Stage]:
+    """The weights to load, and the stage that leads from them to --save_as."""
+    source = Checkpoint.find(options.save_dir, options.model_name, options.init_from)
+    target = source.as_role(options.save_as)
+    if source.is_rewritten_by(target) and (state := read_resume_state(target)) and state["source_dir"]:
+        # A role trained onto itself, and interrupted: its file is half-trained, and the real start was set aside.
+        source = replace(source, save_dir=source.save_dir / state["source_dir"])
+    tokenizer = source.tokenizer()
+    if options.tokenizer_path and Tokenizer.load(options.tokenizer_path).fingerprint != tokenizer.fingerprint:
+        raise UserError(f"{source.name} was trained with another tokenizer, and keeps it. Leave out --tokenizer_path")
+    return source, Stage(target, tokenizer, source)
