@@ -294,6 +294,9 @@ class XiheForCausalLM(nn.Module):
             elif weight.ndim > 1:
                 bound = math.sqrt(3 / config.hidden_size)  # standard deviation 1 / sqrt(hidden)
                 nn.init.uniform_(weight, -bound, bound)
+        # With tied embeddings, such a model would be sure that every token repeats itself. Flipping half
+        # of the last norm's signs cancels that, so the loss starts near that of a uniform guess.
+        nn.init.constant_(self.norm.weight[::2], -1.0)
 
     @classmethod
     def from_state(cls, config: dict[str, Any], weights: dict[str, Tensor]) -> "XiheForCausalLM":

@@ -20,7 +20,7 @@ from xihe.tokenizer import CONTROL_TOKENS, Tokenizer
 
 # The split that llama.cpp knows as "qwen2", so that it gives our ids without a patch.
 SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 SPECIAL = [*CONTROL_TOKENS, *(f"<|reserved_{number}|>" for number in range(7))]
 # Single tokens, but not special ones: servers strip special tokens before their parsers look for these.

@@ -101,6 +101,9 @@ def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> Non
         sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:  # heavy libraries are imported only where they are used
+        package = str(error.name).partition(".")[0]
+        sys.exit(f"error: this needs {package}. Install it with: python -m pip install {package}")
     except KeyboardInterrupt:
         log("Interrupted.")
         sys.exit(130)

@@ -75,7 +75,7 @@ class Tokenizer:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         for index in ids:
             data = self.token_bytes[index]
-            yield self._bpe.id_to_token(index) if show_control and not data else decoder.decode(data)
+            yield self._added[index].content if show_control and not data else decoder.decode(data)
 
     def decode(self, ids: Iterable[int], show_control: bool = False) -> str:
         return "".join(self.stream(ids, show_control))

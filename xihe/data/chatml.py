@@ -28,14 +28,17 @@ def _pieces(record: Record, tokenizer: Tokenizer) -> Iterator[Piece]:
     if isinstance(record, Document):
         yield tokenizer.end_of_text, False
         if record.text.strip():
-            yield from [(record.text, True), (tokenizer.end_of_text, True)]
+            yield record.text, True
+            yield tokenizer.end_of_text, True
         return
     for role, content in record.turns:
         yield tokenizer.turn_start, False
         if role == "assistant":  # header and answer apart, as in chat, where the header ends the prompt
-            yield from [("assistant\n", False), (content, True), (tokenizer.turn_end, True)]
+            yield "assistant\n", False
+            yield content, True
         else:
-            yield from [(f"{role}\n{content}", False), (tokenizer.turn_end, False)]
+            yield f"{role}\n{content}", False
+        yield tokenizer.turn_end, role == "assistant"
         yield "\n", False
 
 

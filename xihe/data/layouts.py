@@ -54,6 +54,11 @@ class Chat:
 Record = Document | Chat
 
 
+def as_messages(question: str, answer: str) -> list[dict[str, str]]:
+    """One exchange in the layout that Xihe writes."""
+    return [Turn("user", question)._asdict(), Turn("assistant", answer)._asdict()]
+
+
 def parse_record(row: Any) -> Record:
     if not isinstance(row, dict):
         raise BadRow('a row must be a JSON object, such as {"text": "..."}')

@@ -21,7 +21,7 @@ def mean_loss(
     total, count = 0.0, 0
     for start in progress_bar(iterable=range(0, len(mine), batch_size), desc="evaluating", unit=" batches"):
         loss = objective(model, data.batch(mine[start : start + batch_size]).to(device))
-        total, count = total + loss.total.item(), count + loss.count
+        total, count = total + loss.total.item(), count + loss.terms
     model.train(was_training)
     exact = torch.float32 if device.type == "mps" else torch.float64
     total, targets = ranks.sum(torch.tensor([total, count], dtype=exact, device=device))

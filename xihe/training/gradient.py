@@ -22,7 +22,7 @@ class Update(NamedTuple):
     batches: list[Batch]  # this rank's
     idle: bool  # this rank has no samples, and `batches` holds a stand-in
     samples: int  # over all ranks
-    count: int  # over all ranks: what the summed loss is divided by
+    terms: int  # over all ranks: what the summed loss is divided by
 
 
 def updates(data: Samples, plan: Plan, rank: int, first: int, threads: int = 0) -> Iterator[Update]:
@@ -84,7 +84,7 @@ class Accumulator:
             hold_sync = isinstance(self.loss, DistributedDataParallel) and batch is not update.batches[-1]
             with self.loss.no_sync() if hold_sync else nullcontext():  # type: ignore[operator]
                 total, _, balance = self.loss(batch.to(self.device))
-                share = total / update.count
+                share = total / update.terms
                 if balance is not None:
                     share = share + self.balance_weight * balance / update.samples
                     sums[1] += balance.detach()

@@ -120,7 +120,7 @@ class _Run:
         if not math.isfinite(norm) and not self.optimizer.overflow_is_expected():
             raise FloatingPointError("the gradient")
 
-        this = Interval(loss, update.count, balance, update.samples, round(tokens), time.perf_counter() - began)
+        this = Interval(loss, update.terms, balance, update.samples, round(tokens), time.perf_counter() - began)
         self.interval += this
         self.progress.advance(this)
         if self.report:

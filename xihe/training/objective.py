@@ -11,7 +11,7 @@ from xihe.interfaces import Batch, LanguageModel
 
 class Loss(NamedTuple):
     total: Tensor  # summed over the batch
-    count: int  # how many terms that is
+    terms: int  # how many were summed
     balance: Tensor | None  # the MoE balance loss, summed over samples; never part of a reported loss
 
 

@@ -34,6 +34,7 @@ class TrainOptions(ModelOptions, DataOptions):
     accumulation_steps: int = option(1, "batches per update", at_least=1)
     optimizer: Literal["muon", "adamw"] = option("muon", "muon uses AdamW for embeddings, norms and routers")
     learning_rate: float = option(1e-3, "the peak rate", above=0)
+    embedding_lr_scale: float = option(15.0, "with muon, the embeddings' multiple of that rate at width 256", above=0)
     schedule: Literal["wsd", "cosine"] = option("wsd", "wsd is warm-up, hold, then linear decay")
     warmup_ratio: float = option(0.02, "share of the updates spent warming up", at_least=0, at_most=1)
     weight_decay: float = option(0.1, "on hidden matrices only", at_least=0)

@@ -8,7 +8,7 @@ class Interval:
     """Sums over one update, or over those since the last log line."""
 
     loss: float = 0.0
-    count: int = 0
+    terms: int = 0
     balance: float = 0.0
     samples: int = 0
     tokens: int = 0

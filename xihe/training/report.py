@@ -65,7 +65,7 @@ class Report:
             **facts,
         }
         log(
-            f"Training {target.label}: {facts['parameters']:,} parameters on {facts['device']} in {facts['precision']}\n"
+            f"Training {target.label}: {facts['parameters']:,} parameters, {facts['device']}, {facts['precision']}\n"
             f"{plan.steps:,} updates of {plan.update_size} samples, {plan.epochs:.3g} epoch(s) of "
             f"{plan.batches_per_epoch:,} batches" + (f" on each of {plan.ranks} ranks" if plan.ranks > 1 else "")
         )
@@ -76,7 +76,7 @@ class Report:
         step, plan = self.progress.step, self.plan
         row: dict[str, Any] = {
             "step": step,
-            "loss": interval.loss / interval.count,
+            "loss": interval.loss / interval.terms,
             "lr": plan.learning_rate(step),
             "tokens": self.progress.tokens,
             "tokens_per_second": interval.tokens / interval.seconds,

@@ -1,0 +1,60 @@
+import pytest
+import torch
+import transformers
+
+from tests.support import MOE, random_model
+from xihe.inference.generate import generate
+from xihe.inference.sampling import Decoding, shape_logits
+
+PROMPTS = [[5, 9, 2], list(range(20, 31))]
+
+
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+def test_greedy_replies_equal_those_made_without_a_cache(kind):
+    model = random_model(**kind)
+    for reply in generate(model, PROMPTS, Decoding(decode_strategy="greedy", max_new_tokens=10), []):
+        logits = model(torch.tensor(reply.prompt + reply.tokens)).logits
+        assert reply.tokens == logits[len(reply.prompt) - 1 : -1].argmax(dim=1).tolist()
+        assert (len(reply.tokens), reply.finish) == (10, "length")
+
+
+def test_each_reply_in_a_batch_equals_its_solo_reply_even_when_one_stops_early():
+    model, decoding = random_model(), Decoding(max_new_tokens=12, seed=3, temperature=1.0)
+    first, second = generate(model, PROMPTS, decoding, [])
+    stop = set(first.tokens[:6]) - set(second.tokens)
+    together = generate(model, PROMPTS, decoding, stop)
+    assert together == [generate(model, [prompt], decoding, stop)[0] for prompt in PROMPTS]
+    assert together[0].finish == "stop"
+    assert len(together[0].tokens) < len(together[1].tokens)
+
+
+def test_a_seed_repeats_and_no_seed_does_not():
+    model = random_model()
+    a, b, c, d, e = (generate(model, PROMPTS, Decoding(max_new_tokens=30, seed=n), []) for n in (1, 1, 2, None, None))
+    assert a == b != c
+    assert d != e
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "penalty"), [(0.7, 50, 0.9, 1.0), (1.5, 5, 1.0, 1.3), (1, 9, 0.3, 2)]
+)
+def test_the_sampled_distribution_equals_transformers(temperature, top_k, top_p, penalty):
+    logits = torch.randn(50, generator=torch.Generator().manual_seed(0)) * 2
+    context = [*logits.topk(2).indices.tolist(), 3, 3, int(logits.argmin())]
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(float(penalty)),
+            transformers.TemperatureLogitsWarper(float(temperature)),
+            transformers.TopKLogitsWarper(top_k),
+            transformers.TopPLogitsWarper(top_p),
+        ]
+    )
+    expected = processors(torch.tensor([context]), logits[None].clone())[0].softmax(dim=0)
+    decoding = Decoding(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
+    torch.testing.assert_close(shape_logits(logits, context, decoding).softmax(dim=0).float(), expected)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-300}, {"top_k": 1}, {"top_p": 1e-9}])
+def test_the_limits_of_sampling_are_greedy(settings):
+    model, greedy = random_model(), Decoding(decode_strategy="greedy", max_new_tokens=5)
+    assert generate(model, PROMPTS, Decoding(max_new_tokens=5, **settings), []) == generate(model, PROMPTS, greedy, [])

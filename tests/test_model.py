@@ -1,0 +1,209 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch._subclasses import FakeTensorMode
+
+from model import Packing, XiheConfig, XiheForCausalLM, balance_loss
+from tests.support import MOE, random_model
+
+both_kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+
+
+def tokens(*shape, seed=1):
+    return torch.randint(96, shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (
+            {"hidden_size": 768, "num_hidden_layers": 16, "num_attention_heads": 12, "num_key_value_heads": 4},
+            105_603_840,
+        ),
+        ({"use_moe": True}, 146_973_184),
+    ],
+)
+def test_the_named_shapes_have_their_exact_size(shape, expected):
+    with torch.device("meta"):
+        assert sum(weight.numel() for weight in XiheForCausalLM(XiheConfig(**shape)).parameters()) == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ({"hidden_size": 100}, "num_attention_heads"),
+        ({"hidden_size": 24}, "even size"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"use_moe": True, "num_experts_per_topk": 8}, "cannot exceed"),
+        ({"use_moe": True, "intermediate_size": 10}, "multiples of 8"),
+    ],
+)
+def test_an_impossible_shape_is_refused(shape, cause):
+    with pytest.raises(ValueError, match=cause):
+        XiheConfig(**shape)
+
+
+def in_their_layout(tensors):
+    """transformers keeps the experts' gate and up matrices fused."""
+    theirs = {f"model.{name}": tensor for name, tensor in tensors.items()}
+    for name in [name for name in theirs if name.endswith("experts.gate_proj.weight")]:
+        stem = name.removesuffix("gate_proj.weight")
+        theirs[f"{stem}gate_up_proj"] = torch.cat([theirs.pop(name), theirs.pop(f"{stem}up_proj.weight")], dim=1)
+        theirs[f"{stem}down_proj"] = theirs.pop(f"{stem}down_proj.weight")
+    return theirs
+
+
+def oracle_for(model):
+    ours = model.config
+    names = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "rms_norm_eps"]
+    common = {name: getattr(ours, name) for name in [*names, "num_attention_heads", "num_key_value_heads"]}
+    common |= {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": ours.rope_theta}}
+    config = transformers.LlamaConfig(**common)
+    if ours.use_moe:
+        config = transformers.Qwen2MoeConfig(
+            **common,
+            num_experts=ours.num_routed_experts,
+            num_experts_per_tok=ours.num_experts_per_topk,
+            norm_topk_prob=ours.norm_topk_prob,
+            moe_intermediate_size=ours.intermediate_size,
+            shared_expert_intermediate_size=ours.intermediate_size * ours.num_shared_experts,
+            qkv_bias=False,
+        )
+    oracle = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
+    weights = in_their_layout(model.state_dict())
+    oracle.load_state_dict(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, strict=True)
+    return oracle
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"hidden_size": 48, "num_attention_heads": 12, "num_key_value_heads": 4, "rope_theta": 500.0},
+        MOE,
+        MOE | {"norm_topk_prob": False, "num_shared_experts": 2, "num_experts_per_topk": 3},
+        MOE | {"num_experts_per_topk": 1},
+    ],
+)
+def test_logits_and_gradients_equal_transformers(shape):
+    model, ids = random_model(**shape), tokens(3, 20)
+    oracle = oracle_for(model)
+    expected, logits = oracle(ids, labels=ids), model(ids).logits
+    close(logits, expected.logits)
+    expected.loss.backward()
+    F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
+    gradients = in_their_layout({name: weight.grad for name, weight in model.named_parameters()})
+    assert all(gradient.any() for gradient in gradients.values())
+    close(gradients, {name: weight.grad for name, weight in oracle.named_parameters()})
+
+
+@both_kinds
+def test_packed_samples_do_not_see_each_other(kind):
+    model, b = random_model(**kind), tokens(9)
+    alone = model(b, [9]).logits
+    for a in (tokens(5, seed=2), tokens(5, seed=3), tokens(9, seed=4)):
+        close(model(torch.cat([a, b]), [len(a), 9]).logits[len(a) :], alone)
+
+
+@both_kinds
+@pytest.mark.parametrize("pieces", [[16], [7, 9], [1] * 16])
+def test_the_cache_is_right_for_any_number_of_new_tokens(kind, pieces):
+    model, ids = random_model(**kind), tokens(16)
+    cache = model.new_cache(1, 16)
+    with torch.no_grad():
+        close(torch.cat([model(piece, cache=cache).logits for piece in ids.split(pieces)]), model(ids).logits)
+        with pytest.raises(ValueError, match="do not fit"):
+            model(ids[:1], cache=cache)
+
+
+@both_kinds
+@torch.no_grad()
+def test_rows_of_a_cache_fill_at_their_own_pace(kind):
+    model, rows = random_model(**kind), tokens(2, 14)
+    expected, cache, done = model(rows).logits, model.new_cache(2, 14), [0, 0]
+    for lengths in ([3, 11], [1, 1], [6, 0], [0, 2], [4, 0]):
+        spans = [(row, slice(done[row], done[row] + lengths[row])) for row in range(2)]
+        logits = model(torch.cat([rows[span] for span in spans]), lengths, cache=cache).logits
+        close(logits, torch.cat([expected[span] for span in spans]))
+        done = [span.stop for _, span in spans]
+
+
+@torch.no_grad()
+def test_a_prefix_of_real_keys_and_values_acts_as_the_tokens_that_made_them():
+    model, head, tail = random_model(), tokens(5), tokens(7, seed=2)
+    cache = model.new_cache(1, 5)
+    model(head, cache=cache)
+    prefix = torch.stack([cache.keys[:, 0], cache.values[:, 0]], dim=1)
+    expected = model(torch.cat([head, tail])).logits[5:]
+    close(model(torch.cat([tail[:2], tail]), [2, 7], prefix_kv=prefix).logits[2:], expected)
+    cache = model.new_cache(1, 7)
+    close(torch.cat([model(part, cache=cache, prefix_kv=prefix).logits for part in tail.split(4)]), expected)
+
+
+def test_embeddings_can_stand_in_for_ids_and_logits_can_be_selected():
+    model, ids, wanted = random_model(), tokens(10), torch.tensor([2, 9])
+    selected = model(lengths=[4, 6], inputs_embeds=model.embed_tokens(ids), logits_at=wanted).logits
+    close(selected, model(ids, [4, 6]).logits[wanted])
+
+
+@both_kinds
+def test_gradient_checkpointing_changes_no_gradient_even_with_dropout(kind):
+    gradients = []
+    for recompute in (False, True):
+        model = random_model(dropout=0.2, **kind).train()
+        model.gradient_checkpointing = recompute
+        model(tokens(12), [5, 7]).logits.square().mean().backward()
+        gradients.append([weight.grad for weight in model.parameters()])
+    close(*gradients)
+
+
+def test_an_expert_without_tokens_gets_a_zero_gradient():
+    model = random_model(**MOE | {"num_routed_experts": 8})
+    model(tokens(1)).logits.sum().backward()
+    gradient = model.layers[0].mlp.experts.up_proj.weight.grad
+    assert gradient.isfinite().all()
+    assert gradient.flatten(1).any(dim=1).sum() == 2
+
+
+def test_moe_dispatch_reads_no_value_on_the_host():
+    """Fake tensors have no values, so a mask, .item() or .tolist() would fail."""
+    moe, packing = random_model(**MOE).layers[0].mlp.bfloat16(), Packing([2, 4], torch.device("cpu"))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        output, _ = moe(torch.empty(6, 32, dtype=torch.bfloat16), packing)
+    assert output.shape == (6, 32)
+
+
+def test_a_top_1_router_learns_from_the_task_alone():
+    model = random_model(**MOE, num_experts_per_topk=1, norm_topk_prob=True)
+    model(tokens(12)).logits.square().mean().backward()
+    assert model.layers[0].mlp.gate.weight.grad.abs().max() > 1e-4
+
+
+def test_the_balance_loss_equals_a_value_worked_by_hand():
+    probs = torch.tensor([[0.9, 0.1], [0.7, 0.3], [0.4, 0.6], [0.6, 0.4]])
+    losses = balance_loss(probs, probs.argmax(dim=1, keepdim=True), Packing([2, 2], probs.device))
+    close(losses, torch.tensor([2 * (1.0 * 0.8), 2 * (0.5 * 0.5 + 0.5 * 0.5)]))
+
+
+def test_the_balance_loss_evens_out_a_skewed_router():
+    moe, x = random_model(**MOE, num_experts_per_topk=1).layers[0].mlp, torch.randn(200, 32) + 1
+    moe.gate.weight.data[0] += 0.5
+
+    def busiest_share():
+        return moe.gate(x).argmax(dim=1).bincount().max() / len(x)
+
+    assert busiest_share() > 0.9
+    optimizer = torch.optim.Adam(moe.gate.parameters(), lr=0.02)
+    for _ in range(100):
+        optimizer.zero_grad()
+        moe(x, Packing([200], x.device))[1].sum().backward()
+        optimizer.step()
+    assert busiest_share() < 0.4

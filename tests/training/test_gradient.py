@@ -1,0 +1,89 @@
+"""An update's gradient against a plain oracle. Under torchrun, this file is also the program of each rank."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from dataset import Dataset
+from tests.support import MOE, chat_rows, random_model, run, script, write_rows
+from xihe.tokenizer import Tokenizer
+from xihe.training.gradient import Accumulator, updates
+from xihe.training.objective import next_token_loss
+from xihe.training.options import TrainOptions
+from xihe.training.plan import Plan
+from xihe.training.ranks import Ranks, join_ranks
+
+KINDS = {"dense": {}, "moe": MOE}
+ALPHA = 0.5  # large, so that a wrongly weighted balance loss shows
+
+
+def setting(path, kind):
+    return random_model(vocab_size=6400, **KINDS[kind]), Dataset.load([path], Tokenizer.load(), 128)
+
+
+def gradients(path, kind, batch_size, accumulation, ranks):
+    """Of the epoch's two updates: 8 samples, and the 1 left over. Also how many syncs each took."""
+    model, data = setting(path, kind)
+    plan = Plan(
+        len(data), TrainOptions(data_path=[], batch_size=batch_size, accumulation_steps=accumulation), ranks.size
+    )
+    accumulator, syncs, found = Accumulator(model, next_token_loss, torch.float32, ranks, ALPHA), [], []
+
+    def counting_hook(state, bucket):
+        syncs.append(bucket.is_last())
+        return allreduce_hook(state, bucket)
+
+    if ranks.size > 1:
+        accumulator.loss.register_comm_hook(None, counting_hook)
+    for update in updates(data, plan, ranks.rank, 1):
+        model.zero_grad()
+        accumulator.accumulate(update, torch.Tensor.backward)
+        found.append([weight.grad.clone() for weight in model.parameters()])
+    return found, sum(syncs)
+
+
+def expected_gradients(path, kind):
+    model, data = setting(path, kind)
+    plan, found = Plan(len(data), TrainOptions(data_path=[], batch_size=8), 1), []
+    for window in (plan.window(1), plan.window(2)):
+        losses, balances = [], []
+        for tokens, is_target in (map(torch.from_numpy, data[index]) for index in window):
+            logits, balance = model(tokens[:-1])
+            losses.append(F.cross_entropy(logits, tokens[1:], reduction="none")[is_target[1:]])
+            balances.append(torch.zeros(1) if balance is None else balance)
+        loss = torch.cat(losses).mean() + ALPHA * torch.cat(balances).mean()
+        found.append(list(torch.autograd.grad(loss, list(model.parameters()))))
+    return found
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    lengths = [1, 3, 20, 60, 2, 7, 33, 1, 11]
+    return write_rows(tmp_path / "c.jsonl", chat_rows([(f"q{n}", ("9876543210" * 6)[:n]) for n in lengths]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("batch_size", "accumulation"), [(8, 1), (2, 4), (1, 8)])
+def test_the_gradient_is_the_same_however_an_update_is_split(uneven, kind, batch_size, accumulation):
+    found, _ = gradients(uneven, kind, batch_size, accumulation, Ranks())
+    torch.testing.assert_close(found, expected_gradients(uneven, kind), rtol=1e-4, atol=1e-5)
+
+
+def test_two_ranks_give_that_gradient_with_one_sync_an_update_even_when_one_is_idle(uneven, tmp_path):
+    run(script("tests/training/test_gradient.py", uneven, ranks=2))
+    for kind in KINDS:
+        for rank in range(2):
+            found, syncs = torch.load(tmp_path / f"{kind}-{rank}.pt")
+            torch.testing.assert_close(found, expected_gradients(uneven, kind), rtol=1e-4, atol=1e-5)
+            assert syncs == 2
+
+
+if __name__ == "__main__":
+    with join_ranks(torch.device("cpu")) as joined:
+        for name in KINDS:
+            result = gradients(sys.argv[1], name, 2, 2, joined)
+            torch.save(result, Path(sys.argv[1]).with_name(f"{name}-{joined.rank}.pt"))

@@ -1,0 +1,178 @@
+import json
+import math
+
+import pytest
+import torch
+
+import cpt
+import eval_model
+import full_sft
+import pretrain
+from model import XiheForCausalLM
+from tests.support import (
+    MOE,
+    TINY,
+    as_flags,
+    assert_same_weights,
+    document_rows,
+    run,
+    script,
+    train,
+    weights_of,
+    write_rows,
+)
+from xihe.checkpoint import Checkpoint
+from xihe.errors import UserError
+from xihe.training import loop
+from xihe.training.objective import next_token_loss
+from xihe.training.report import read_metrics
+
+
+def column(checkpoint, key):
+    return [row[key] for row in read_metrics(checkpoint.run_dir) if key in row]
+
+
+def record(checkpoint):
+    return json.loads((checkpoint.run_dir / "run.json").read_bytes())
+
+
+def test_accumulation_changes_neither_rates_nor_logged_losses(tmp_path, documents):
+    whole = train(tmp_path / "a", documents, batch_size=4, log_interval=2)
+    split = train(tmp_path / "b", documents, batch_size=1, accumulation_steps=4, log_interval=8)
+    assert column(whole, "step") == column(split, "step") == [2, 4, 6]
+    for key in ("lr", "tokens", "loss"):
+        assert column(whole, key) == pytest.approx(column(split, key), rel=1e-4)
+
+
+def test_a_run_shorter_than_one_window_still_learns_saves_and_leaves_its_record(tmp_path, documents):
+    done = train(tmp_path, documents, batch_size=8, accumulation_steps=8, dtype="bfloat16", val_ratio=0.2)
+    assert weights_of(done)["layers.0.mlp.down_proj.weight"].any()
+    (row,) = read_metrics(done.run_dir)
+    assert set(row) == {"step", "loss", "lr", "tokens", "tokens_per_second", "val_loss"}
+    facts = record(done)
+    assert (facts["status"], facts["precision"], facts["device"]) == ("finished", "float32", "cpu (1 threads)")
+    assert facts["tokens"] == facts["data"]["train"]["tokens"] == row["tokens"]
+    assert (done.run_dir / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert not done.resume_path.exists()
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+def test_each_optimizer_learns(tmp_path, documents, optimizer, kind):
+    losses = column(train(tmp_path, documents, optimizer=optimizer, learning_rate=1e-2, epochs=4, **kind), "loss")
+    assert losses[-1] < losses[0] - 4
+
+
+def test_the_best_weights_are_kept_beside_the_last(tmp_path, documents, capsys):
+    other = write_rows(tmp_path / "v.jsonl", [{"text": "完全不同的文字, quite unlike 0: the rest"}])
+    done = train(tmp_path, documents, val_path=[other], eval_interval=2, learning_rate=2e-2, epochs=3)
+    losses = column(done, "val_loss")
+    assert min(losses) < losses[-1]
+    for role, expected in (("Base-best", min(losses)), ("Base", losses[-1])):
+        capsys.readouterr()
+        eval_model.main(eval_model.Options(save_dir=tmp_path, role=role, data_path=[other], json=True))
+        assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_prefetching_threads_change_nothing(tmp_path, documents):
+    assert_same_weights(*(train(tmp_path / str(n), documents, num_workers=n, epochs=2) for n in (0, 3)))
+
+
+@pytest.mark.parametrize("poison", ["the loss", "the gradient"])
+@pytest.mark.parametrize("save_interval", [2, 100])
+def test_a_non_finite_value_stops_the_run_and_touches_no_good_file(
+    tmp_path, documents, monkeypatch, poison, save_interval
+):
+    done, calls, before = train(tmp_path, documents, max_steps=1), [], {}
+
+    def failing(model, batch):
+        loss = next_token_loss(model, batch)
+        calls.append(batch)
+        if len(calls) < 4:
+            return loss
+        before.update({path: path.read_bytes() for path in tmp_path.rglob("*.pt*")})
+        if poison == "the gradient":
+            loss.total.register_hook(lambda gradient: gradient * math.nan)
+        return loss._replace(total=loss.total + (math.inf if poison == "the loss" else 0))
+
+    monkeypatch.setattr(pretrain, "next_token_loss", failing)
+    with pytest.raises(UserError, match=f"{poison} is not finite after 3"):
+        train(tmp_path, documents, save_interval=save_interval)
+    assert done.weights_path in before
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.pt*")}
+    assert record(done)["status"] == ("failed" if save_interval == 2 else "finished")  # that of the weights in place
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+def test_half_precision_really_runs_in_it_and_follows_fp32(tmp_path, documents, monkeypatch, dtype, kind):
+    """A CPU never chooses half precision, but it can run the same path."""
+    exact, seen = train(tmp_path / "a", documents, max_steps=4, **kind), set()
+
+    def watching(model, batch):
+        mlp = model.layers[0].mlp
+        with getattr(mlp, "experts", mlp).register_forward_hook(lambda _, __, output: seen.add(output.dtype)):
+            return next_token_loss(model, batch)
+
+    monkeypatch.setattr(loop, "choose_dtype", lambda *_: dtype)
+    monkeypatch.setattr(pretrain, "next_token_loss", watching)
+    half = train(tmp_path / "b", documents, max_steps=4, **kind)
+    assert seen == {dtype}
+    assert f"torch.{record(half)['precision']}" == str(dtype)
+    assert {tensor.dtype for tensor in weights_of(half).values()} == {torch.float32}
+    assert column(half, "loss") == pytest.approx(column(exact, "loss"), rel=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="no GPU")
+@pytest.mark.parametrize("dtype", ["auto", "float32", "float16"])
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+def test_a_gpu_follows_the_cpu(tmp_path, documents, dtype, kind):
+    expected = train(tmp_path / "a", documents, **kind)
+    found = train(tmp_path / "b", documents, device="auto", dtype=dtype, **kind)
+    assert not record(found)["device"].startswith("cpu")
+    assert column(found, "loss") == pytest.approx(column(expected, "loss"), rel=0.05)
+
+
+def test_a_compiled_run_follows_the_plain_one(tmp_path, documents):
+    plain = train(tmp_path / "a", documents, max_steps=6)
+    try:
+        compiled = train(tmp_path / "b", documents, max_steps=6, compile="on")
+    except UserError as error:
+        pytest.skip(str(error))
+    assert (record(plain)["compiled"], record(compiled)["compiled"]) == (False, True)
+    assert column(compiled, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
+    assert weights_of(compiled).keys() == weights_of(plain).keys()
+
+
+def test_a_missing_compiler_is_named(tmp_path, documents):
+    command = script(
+        "pretrain.py", documents, *as_flags(TINY | {"save_dir": tmp_path, "compile": "on", "device": "cpu"})
+    )
+    result = run(command, check=False, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "inductor"))
+    assert result.returncode == 1
+    assert "needs a C++ compiler" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_two_ranks_with_idle_experts_finish_and_match_one_process(tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", document_rows(30, longest=1))
+    shape = MOE | {"num_routed_experts": 8, "max_seq_len": 2, "max_steps": 5, "val_ratio": 0.1, "log_interval": 1}
+    alone = train(tmp_path / "a", data, batch_size=2, **shape)
+    flags = TINY | shape | {"save_dir": tmp_path / "b", "model_name": "Tiny", "batch_size": 1, "device": "cpu"}
+    result = run(script("pretrain.py", data, *as_flags(flags), ranks=2))
+    together = Checkpoint(tmp_path / "b", "Tiny", "Base")
+    assert result.stderr.count("step 5/5") == 1
+    for key in ("loss", "val_loss", "tokens", "balance"):
+        assert column(together, key) == pytest.approx(column(alone, key), rel=1e-4)
+    assert_same_weights(alone, together, tolerance=1e-3)
+
+
+def test_later_stages_take_shape_and_tokenizer_from_the_folder(tmp_path, documents, chats):
+    base = train(tmp_path, documents, max_steps=1, **MOE)
+    common = {"save_dir": tmp_path, "max_steps": 1, "device": "cpu"}
+    cpt.main(cpt.Options(data_path=[documents], max_seq_len=64, rope_theta=5e4, dropout=0.1, **common))
+    full_sft.main(full_sft.Options(data_path=[chats], init_from="CPT", max_seq_len=48, **common))
+    facts = [tuple(vars(base.as_role(role).facts()).values()) for role in ("Base", "CPT", "Instruct")]
+    assert facts == [(False, 32, 1e6), (False, 64, 5e4), (True, 64, 5e4)]
+    config = base.as_role("Instruct").load(XiheForCausalLM.from_state).config
+    assert (config.use_moe, config.rope_theta, config.dropout) == (True, 5e4, 0)

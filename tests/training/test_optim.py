@@ -1,0 +1,96 @@
+import math
+
+import pytest
+import torch
+
+from tests.support import MOE, random_model
+from xihe.training.optim import MUON_SCALE, Muon, Optimizer, orthogonalize
+from xihe.training.options import TrainOptions
+
+
+def optimizer_for(model, dtype=torch.float32, **settings):
+    return Optimizer(model.named_parameters(), TrainOptions(data_path=[], **settings), torch.device("cpu"), dtype)
+
+
+def loss_of(model):
+    return model(torch.arange(12)).logits.square().mean()
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_orthogonalizing_keeps_the_singular_vectors_and_levels_the_values(shape):
+    matrices = (
+        torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)) * torch.tensor([1e-6, 1, 1e3])[:, None, None]
+    )
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    core = u.mT @ orthogonalize(matrices) @ vh.mT
+    values = core.diagonal(dim1=1, dim2=2)
+    assert values.min() > 0.65 and values.max() < 1.25
+    torch.testing.assert_close(core, values.diag_embed(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_moves_each_stacked_expert_as_torchs_muon_moves_one_matrix(shape):
+    torch.manual_seed(0)
+    stacked, singles = (
+        torch.nn.Parameter(torch.zeros(3, *shape)),
+        [torch.nn.Parameter(torch.zeros(shape)) for _ in "abc"],
+    )
+    ours = Muon([stacked], lr=0.01, weight_decay=0.0)
+    theirs = torch.optim.Muon(singles, lr=0.01 * MUON_SCALE, weight_decay=0.0, momentum=ours.defaults["momentum"])
+    for _ in range(4):
+        stacked.grad = torch.randn(3, *shape) * torch.tensor([1.0, 100.0, 0.0])[:, None, None]  # the last is idle
+        for single, gradient in zip(singles, stacked.grad, strict=True):
+            single.grad = gradient.clone()
+        ours.step()
+        theirs.step()
+    assert (stacked - torch.stack(singles)).norm() < 0.05 * stacked.norm()  # theirs rounds to bf16
+    assert not stacked[2].any()
+
+
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
+    model = random_model(**MOE, num_hidden_layers=1)
+    adamw, muon = (
+        {
+            name.split(".")[-2]
+            for name, w in model.named_parameters()
+            for g in part.param_groups
+            for p in g["params"]
+            if p is w
+        }
+        for part in optimizer_for(model).parts
+    )
+    assert muon == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+    assert adamw == {
+        "embed_tokens",
+        "gate",
+        "shared_expert_gate",
+        "norm",
+        "input_layernorm",
+        "post_attention_layernorm",
+    }
+
+
+def test_a_scaled_gradient_is_unscaled_before_it_is_clipped():
+    results = []
+    for dtype in (torch.float32, torch.float16):  # the same arithmetic, with and without the scaler
+        model = random_model()
+        optimizer = optimizer_for(model, dtype, grad_clip=0.01)
+        optimizer.backward(loss_of(model))
+        results.append(
+            (optimizer.step(1e-2), optimizer.parts[0].state[model.norm.weight]["exp_avg"], model.state_dict())
+        )
+    assert optimizer.scaler.get_scale() > 1000
+    assert results[0][0] > 0.01
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-9)
+
+
+def test_an_overflow_in_one_part_skips_both_and_lowers_the_scale():
+    model = random_model()
+    optimizer = optimizer_for(model, torch.float16)
+    optimizer.backward(loss_of(model))
+    scale = optimizer.scaler.get_scale()
+    model.norm.weight.grad[0] = math.inf
+    assert not math.isfinite(optimizer.step(1e-2))
+    assert optimizer.overflow_is_expected()
+    assert optimizer.scaler.get_scale() == scale / 2
+    torch.testing.assert_close(model.state_dict(), random_model().state_dict(), rtol=0, atol=0)

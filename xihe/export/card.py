@@ -1,0 +1,67 @@
+"""An export's model card."""
+
+from xihe import __version__
+from xihe.checkpoint import Checkpoint
+from xihe.export.verify import Agreement
+from xihe.files import read_json
+from xihe.interfaces import LanguageModel
+
+CARD_MARK = "Exported by Xihe"
+
+_CHAT_INPUT = """messages = [{"role": "user", "content": "你好"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+_TEXT_INPUT = 'inputs = tokenizer("<|endoftext|>从前", return_tensors="pt")  # every document opens with this token'
+
+
+def _training_rows(checkpoint: Checkpoint) -> str:
+    """Counts alone: a card gets published, and the user's paths and file names are theirs."""
+    path = checkpoint.run_dir / "run.json"
+    if not path.exists():
+        return ""
+    run = read_json(path)
+    rows = f"| Last stage | {run['step']:,} of {run['steps']:,} updates, {run['tokens']:,} tokens |\n"
+    return rows + (f"| Its last validation loss | {run['val_loss']:.4f} |\n" if run["val_loss"] is not None else "")
+
+
+def model_card(checkpoint: Checkpoint, model: LanguageModel, shell: str, dtype: str, agreement: Agreement) -> str:
+    config, facts = model.config, checkpoint.facts()
+    kind = f"MoE, top-{config.num_experts_per_topk} of {config.num_routed_experts}" if config.use_moe else "Dense"
+    load = '"."' + (", trust_remote_code=True" if shell == "xihe" else "")
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [xihe]
+---
+
+# {checkpoint.label}
+
+A small language model that {"answers chats in ChatML" if facts.chat else "continues text"}. {CARD_MARK} {__version__}.
+
+| | |
+| --- | --- |
+| Parameters | {sum(weight.numel() for weight in model.parameters()):,}, stored as {dtype} |
+| Shape | {kind}; {config.num_hidden_layers} layers, {config.hidden_size} wide; `{shell}` shell |
+| Vocabulary | {config.vocab_size:,} |
+| Trained length | {facts.max_seq_len:,} tokens |
+{_training_rows(checkpoint)}
+## Use
+
+From this folder:
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained({load})
+model = AutoModelForCausalLM.from_pretrained({load})
+{_CHAT_INPUT if facts.chat else _TEXT_INPUT}
+output = model.generate(**inputs, max_new_tokens=32)
+print(tokenizer.decode(output[0, inputs["input_ids"].size(1) :], skip_special_tokens=True))
+```
+
+## Limits
+
+- Checked against the native model: {agreement}.
+- A model this small states falsehoods fluently. The terms of its training data apply to it.
+- transformers and vLLM read a marker typed inside a message, such as `<|im_end|>`, as the control token.
+  Remove markers from untrusted input.
+"""

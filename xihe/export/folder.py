@@ -1,0 +1,62 @@
+"""Write a Hugging Face folder, which appears only once it has been verified."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from xihe import ROOT
+from xihe.checkpoint import Checkpoint, new_replaced_folder
+from xihe.console import log
+from xihe.errors import UserError
+from xihe.export.card import CARD_MARK, model_card
+from xihe.export.shells import Shell, choose_shell, shell_config, shell_tensors
+from xihe.export.tokenizer import write_tokenizer
+from xihe.export.verify import Agreement, verify
+from xihe.files import atomic_folder, write_json, write_text
+from xihe.interfaces import LanguageModel
+
+
+def _holds_an_export(folder: Path, checkpoint: Checkpoint) -> bool:
+    """False if `folder` is free. Anything else in the way is refused."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return False
+    card = folder / "README.md"
+    if not (card.is_file() and CARD_MARK.encode() in card.read_bytes()):
+        raise UserError(f"{folder} holds something other than an export. Name a new or empty folder")
+    if checkpoint.save_dir.resolve().is_relative_to(folder):
+        raise UserError(f"{folder} holds the --save_dir. Name a new or empty folder")
+    return True
+
+
+def export(model: LanguageModel, checkpoint: Checkpoint, folder: Path, shell: Shell, dtype: str) -> Agreement:
+    """Rounds `model`'s weights to `dtype` in place, so that the check sees the conversion and not the rounding."""
+    shell, folder = choose_shell(shell, model.config), folder.resolve()
+    replacing = _holds_an_export(folder, checkpoint)
+    tokenizer, facts = checkpoint.tokenizer(), checkpoint.facts()
+    stored = getattr(torch, dtype)
+    model.load_state_dict({name: tensor.to(stored) for name, tensor in model.state_dict().items()})
+    tensors = {
+        name: tensor.to(stored) for name, tensor in shell_tensors(shell, model.config, model.state_dict()).items()
+    }
+    end = tokenizer.turn_end if facts.chat else tokenizer.end_of_text
+
+    with atomic_folder(folder) as draft:
+        # No pad_token_id in config.json: transformers would freeze that token's embedding, and it opens documents.
+        ids = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": end}
+        write_json(draft / "config.json", shell_config(shell, model.config, facts.max_seq_len, dtype) | ids)
+        stopping = {"eos_token_id": list(tokenizer.stop_ids), "pad_token_id": tokenizer.end_of_text}
+        write_json(draft / "generation_config.json", ids | stopping)
+        save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
+        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors writes for its owner only
+        write_tokenizer(tokenizer, draft, facts.chat)
+        if shell == "xihe":
+            for source in (ROOT / "model.py", Path(__file__).with_name("modeling_xihe.py")):
+                shutil.copy(source, draft)
+
+        agreement = verify(draft, model, tokenizer, facts.max_seq_len, facts.chat, remote_code=shell == "xihe")
+        write_text(draft / "README.md", model_card(checkpoint, model, shell, dtype, agreement))
+        if replacing:
+            log(f"Moved the earlier export to {shutil.move(folder, new_replaced_folder(checkpoint.save_dir))}")
+    return agreement

@@ -1,0 +1,84 @@
+"""Load an export as a stranger would, and hold it against the native model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xihe.data.chatml import chat_prompt, text_prompt
+from xihe.data.layouts import Turn
+from xihe.errors import UserError
+from xihe.inference.generate import generate
+from xihe.inference.sampling import Decoding
+from xihe.interfaces import LanguageModel
+from xihe.tokenizer import Tokenizer
+
+LOGIT_TOLERANCE = 1e-3  # fp32 rounding is near 1e-5; a wrong setting or tensor is far above
+_TEXTS = ["你好，世界！龘🙂 It's 2,048.5  km,\n\n\tisn't it? ", "café cafe\u0301 ＡＢＣ <think>x</think>"]
+_CHATS = [
+    [Turn("user", "你是谁？")],
+    [Turn("system", "Be brief."), Turn("user", _TEXTS[0]), Turn("assistant", _TEXTS[1]), Turn("user", "Why?")],
+]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    logit_difference: float
+    tokens: int
+    stopped: int  # how many of the greedy replies ended on a stop token
+
+    def __str__(self) -> str:
+        return (
+            f"largest logit difference {self.logit_difference:.1e} over {self.tokens} tokens; same token ids, "
+            f"stop tokens and greedy replies ({self.stopped} of 2 stopped within the limit)"
+        )
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise UserError(f"the export disagrees with the native model, so it was not kept: {what}")
+
+
+def _reload(folder: Path, remote_code: bool) -> tuple[Any, Any]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=remote_code, output_loading_info=True
+    )
+    _require(not any(loading.values()), f"its tensors do not match its class ({loading})")
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
+
+
+@torch.no_grad()
+def verify(
+    folder: Path, native: LanguageModel, tokenizer: Tokenizer, context: int, chat: bool, remote_code: bool
+) -> Agreement:
+    exported, their_tokenizer = _reload(folder, remote_code)
+
+    for text in _TEXTS:
+        _require(their_tokenizer(text)["input_ids"] == tokenizer.encode(text), f"other token ids for {text!r}")
+    for turns in _CHATS:
+        messages = [turn._asdict() for turn in turns]
+        theirs = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+        _require(theirs["input_ids"] == chat_prompt(turns, tokenizer), "the chat template gives other tokens")
+
+    # Long, because a wrong RoPE base barely shows in the first few positions.
+    ids = torch.tensor([(chat_prompt(_CHATS[1], tokenizer) * 16)[: min(max(context, 64), 512)]])
+    difference = (exported(ids).logits - native(ids).logits).abs().max().item()
+    _require(difference <= LOGIT_TOLERANCE, f"logits differ by {difference:.1e}")
+
+    _require(set(exported.generation_config.eos_token_id) == set(tokenizer.stop_ids), "other stop tokens")
+    prompts = [chat_prompt(turns, tokenizer) for turns in _CHATS]
+    if not chat:
+        prompts = [text_prompt(text, tokenizer) for text in _TEXTS]
+    greedy = Decoding(decode_strategy="greedy", max_new_tokens=32)
+    replies = generate(native, prompts, greedy, tokenizer.stop_ids)
+    for reply in replies:
+        prompt = torch.tensor([reply.prompt])
+        output = exported.generate(
+            prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=greedy.max_new_tokens
+        )
+        _require(output[0].tolist() == reply.prompt + reply.tokens, "a greedy reply differs, or stops elsewhere")
+    return Agreement(difference, ids.size(1), sum(reply.finish == "stop" for reply in replies))

@@ -1,0 +1,120 @@
+"""Muon for hidden matrices, AdamW for the rest, and the step that drives both from one learning rate."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xihe.training.options import TrainOptions
+
+# Muon's step is this multiple of --learning_rate, so that a rate that suits AdamW suits Muon too.
+MUON_SCALE = 5.0
+
+
+def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
+    """Push every singular value of each matrix in [N, rows, columns] towards 1, by Newton-Schulz iteration."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)  # an idle expert's zeros stay zeros
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic: each value s becomes a s + b s^3 + c s^5
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum whose update is made orthogonal. Stacked experts count as one matrix each."""
+
+    def __init__(self, params: Any, lr: float, weight_decay: float, momentum: float = 0.9) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)  # equal shapes share one batched iteration
+            for weight in group["params"]:
+                by_shape[weight.shape].append(weight)
+            for (*_, rows, columns), weights in by_shape.items():
+                directions = torch.stack([self._direction(weight, group["momentum"]) for weight in weights])
+                updates = orthogonalize(directions.flatten(0, -3)).reshape(directions.shape)
+                rate = group["lr"] * MUON_SCALE * math.sqrt(max(1, rows / columns))
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+
+    def _direction(self, weight: Tensor, momentum: float) -> Tensor:
+        state = self.state[weight]
+        if not state:
+            state["average"] = torch.zeros_like(weight)
+        assert weight.grad is not None
+        return weight.grad.lerp(state["average"].lerp_(weight.grad, 1 - momentum), momentum)
+
+
+class Optimizer:
+    """Owns the order that mixed precision needs: scale, backward, unscale, clip, step."""
+
+    def __init__(
+        self, named: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        trained = {name: weight for name, weight in named if weight.requires_grad}
+        hidden = [weight for name, weight in trained.items() if name.endswith("_proj.weight")]
+        embeddings = [weight for name, weight in trained.items() if name.endswith("embed_tokens.weight")]
+        rest = [
+            weight for name, weight in trained.items() if not name.endswith(("_proj.weight", "embed_tokens.weight"))
+        ]
+        muon, rate = options.optimizer == "muon", options.learning_rate
+        groups: list[dict[str, Any]] = [
+            {"params": [] if muon else hidden, "weight_decay": options.weight_decay},
+            {"params": rest},
+        ]
+        for weight in embeddings:  # they start smaller in a wider model, and so move by less
+            scale = options.embedding_lr_scale * math.sqrt(256 / weight.size(1))
+            groups.append({"params": [weight], "scale": scale if muon else 1.0})
+        self.parts: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        ]
+        if muon and hidden:
+            self.parts.append(Muon(hidden, rate, options.weight_decay))
+        self.weights = list(trained.values())
+        self.grad_clip = options.grad_clip
+        # The usual first scale, 2**16, overflows on small batches, and a short run would lose its first updates.
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=dtype == torch.float16)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self, learning_rate: float) -> float:
+        """Update the weights unless the gradient is not finite. Returns its norm before clipping."""
+        for part in self.parts:
+            self.scaler.unscale_(part)
+        norm = nn.utils.clip_grad_norm_(self.weights, self.grad_clip).item()
+        if math.isfinite(norm):  # one decision for both parts; scaler.step would let each decide alone
+            for part in self.parts:
+                for group in part.param_groups:
+                    group["lr"] = learning_rate * group.get("scale", 1.0)
+                part.step()
+        self.scaler.update()
+        self.zero_grad()
+        return norm
+
+    def overflow_is_expected(self) -> bool:
+        """fp16's scaler finds its scale by overflowing now and then. Below a scale of 1, the fault is real."""
+        return self.scaler.is_enabled() and self.scaler.get_scale() >= 1
+
+    def zero_grad(self) -> None:
+        for part in self.parts:
+            part.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self.parts], "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for part, saved in zip(self.parts, state["parts"], strict=True):
+            part.load_state_dict(saved)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
