@@ -32,6 +32,7 @@ SAVED_AS = {
     "utf16.jsonl": LINES.encode("utf-16"),
     "crlf.jsonl": LINES.replace("\n", "\r\n"),
     "blanks.jsonl": "\n  \n" + LINES.replace("\n", "\n\n"),
+    "commas.jsonl": LINES.replace("\n", ",\n"),
     "unended.jsonl": LINES.rstrip(),
     "case.jsonl": LINES.replace('"text"', '"Text"'),
     "lines.json": LINES,

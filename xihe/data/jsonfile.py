@@ -104,7 +104,8 @@ def _line_rows(text: TextIO) -> Iterator[Row]:
             yield Row(number, problem=_TOO_LONG)
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW_CHARS)
-        elif line := line.strip().removeprefix("\ufeff"):  # files joined with `cat` keep their byte-order marks
+        # Files joined with `cat` keep their byte-order marks, and rows copied from an array keep their commas.
+        elif line := line.removeprefix("\ufeff").strip().removesuffix(","):
             try:
                 row = Row(number, _DECODER.decode(line), _NOT_UTF8 if _BAD_BYTE.search(line) else None)
             except (ValueError, RecursionError) as error:
