@@ -1,28 +1,61 @@
-"""Export a model for transformers and vLLM, and check that the export computes the same."""
+"""Export a model for transformers and vLLM and check the export, or merge an adapter into its base."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from model import XiheForCausalLM
-from xihe.checkpoint import RoleOptions
+from xihe.adapters.lora import LoRA
+from xihe.adapters.projections import plain_weights
+from xihe.adapters.stored import StoredAdapter
 from xihe.cli import option, run
+from xihe.errors import UserError
 from xihe.export.folder import export
+from xihe.export.peft_lora import UnmergedLoRA
 from xihe.export.shells import Shell
+from xihe.result import Description
+from xihe.selection import RoleOptions
 
 
 @dataclass(kw_only=True)
 class Options(RoleOptions):
     transformers_path: Path | None = option(None, "folder to write (default: <name>-<role>-HF in --save_dir)")
     shell: Shell = option("auto", "auto is llama for Dense and qwen2moe for MoE; xihe needs trust_remote_code")
-    dtype: Literal["float32", "bfloat16", "float16"] = option("float32", "precision of the stored weights")
+    dtype: Literal["float32", "bfloat16", "float16"] = option("float32", "precision of the exported weights")
+    merge: bool = option(True, "merge the adapter; --no-merge exports a LoRA beside its base, in peft's format")
+    save_as: str | None = option(None, "write the merged weights as this role, and export only to --transformers_path")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.save_as or not self.merge) and not (self.peft_method or self.adapter_path):
+            raise UserError("--save_as and --no-merge are for adapters. Name one with --peft_method")
+        if self.save_as and not self.merge:
+            raise UserError("a role holds merged weights, so --save_as cannot go with --no-merge")
 
 
 def main(options: Options) -> None:
-    checkpoint = options.checkpoint()
-    folder = options.transformers_path or checkpoint.save_dir / f"{checkpoint.label}-HF"
-    agreement = export(checkpoint.load(XiheForCausalLM.from_state), checkpoint, folder, options.shell, options.dtype)
-    print(f"Exported {checkpoint.label} to {folder}")
+    saved, build, unmerged = options.checkpoint(), XiheForCausalLM.from_state, None
+    if not isinstance(saved, StoredAdapter):
+        model = saved.load(build)
+    elif options.merge:
+        model = build(*saved.merged(build))
+    elif isinstance(saved.adapter, LoRA):
+        adapted = saved.load(build)
+        unmerged = UnmergedLoRA(adapted, saved.adapter, options.shell)
+        model = build(vars(adapted.config), plain_weights(adapted, merge=False))
+    else:
+        saved.adapter.check_mergeable()
+        raise UserError("--no-merge is for LoRA and QLoRA, since vLLM mounts nothing else. Leave it out")
+
+    if isinstance(saved, StoredAdapter) and options.save_as:
+        role = saved.base.as_role(options.save_as)
+        role.store(model.state_dict(), Description(vars(model.config), saved.tokenizer(), saved.facts()))
+        print(f"Merged {saved.label} into {role.weights_path}")
+        if not options.transformers_path:
+            return
+    folder = options.transformers_path or saved.save_dir / f"{saved.label}-HF"
+    agreement = export(model, saved, folder, options.shell, options.dtype, unmerged)
+    print(f"Exported {saved.label} to {folder}")
     rounded = "" if options.dtype == "float32" else f" rounded to {options.dtype}"
     print(f"Reloaded and compared with the native model{rounded}: {agreement}")
 

@@ -18,7 +18,7 @@ class Options(FinetuneOptions):
 
 
 def main(options: Options) -> None:
-    source, stage = find_start(options)
+    source, stage = find_start(options, options.save_as)
     model = source.load(XiheForCausalLM.from_state, dropout=options.dropout, rope_theta=options.rope_theta)
     train, validation = train_and_validation("text", stage.tokenizer, options)
     fit(model, train, validation, next_token_loss, options, stage)

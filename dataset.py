@@ -21,8 +21,8 @@ from xihe.data.split import hold_out
 from xihe.errors import UserError
 from xihe.files import file_fingerprint, fingerprint
 from xihe.interfaces import Batch
-from xihe.tokenizer import Tokenizer
-from xihe.training.options import TrainOptions
+from xihe.tokenizer import AnyTokenizer
+from xihe.training.options import RunOptions
 
 SAMPLE = np.dtype(
     [
@@ -75,7 +75,7 @@ class Dataset:
     def load(
         cls,
         paths: Sequence[str],
-        tokenizer: Tokenizer,
+        tokenizer: AnyTokenizer,
         max_seq_len: int,
         kind: Kind | None = None,
         skip_bad_rows: bool = False,
@@ -154,7 +154,7 @@ def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
     return wanted
 
 
-def train_and_validation(kind: Kind, tokenizer: Tokenizer, options: TrainOptions) -> tuple[Dataset, Dataset]:
+def train_and_validation(kind: Kind, tokenizer: AnyTokenizer, options: RunOptions) -> tuple[Dataset, Dataset]:
     """A stage's data. The validation set may be empty."""
 
     def load(paths: list[str], label: str) -> Dataset:

@@ -8,13 +8,13 @@ import numpy as np
 
 from dataset import Dataset
 from model import XiheForCausalLM
-from xihe.checkpoint import RoleOptions
 from xihe.cli import option, run
 from xihe.console import log
 from xihe.data.options import DataOptions
 from xihe.devices import DEVICE_HELP, choose_device
 from xihe.errors import UserError
 from xihe.evaluation.loss import mean_loss
+from xihe.selection import RoleOptions
 from xihe.tokenizer import Tokenizer
 from xihe.training.objective import next_token_loss
 

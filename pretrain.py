@@ -19,6 +19,7 @@ from xihe.training.stage import Stage
 @dataclass(kw_only=True)
 class Options(TrainOptions):
     model_name: str | None = option(None, "a name for the model (default: from its size, such as Xihe-106M)")
+    save_as: str = option("Base", "role to write")
     hidden_size: int = option(XiheConfig.hidden_size, "width of the model", at_most=32768)
     num_hidden_layers: int = option(XiheConfig.num_hidden_layers, "number of blocks", at_most=1024)
     num_attention_heads: int = option(XiheConfig.num_attention_heads, "query heads")

@@ -18,7 +18,6 @@ from xihe.checkpoint import Checkpoint
 from xihe.cli import Flags, option, run
 from xihe.console import log, printable
 from xihe.data.cache import TokenFile
-from xihe.data.chatml import chat_prompt, text_prompt
 from xihe.data.jsonfile import find_files
 from xihe.data.layouts import Turn
 from xihe.devices import DEVICE_HELP
@@ -97,7 +96,7 @@ def quiz(checkpoint: Checkpoint, chats: Dataset, description: str) -> str:
 
 def show_ignorance(checkpoint: Checkpoint) -> None:
     tokenizer, model = checkpoint.tokenizer(), checkpoint.load(XiheForCausalLM.from_state)
-    prompts = [chat_prompt([Turn("user", question)], tokenizer) for question in BEYOND_THE_TABLES]
+    prompts = [tokenizer.chat_prompt([Turn("user", question)]) for question in BEYOND_THE_TABLES]
     print("It knows its tables and nothing else:")
     replies = generate(model, prompts, Decoding(decode_strategy="greedy", max_new_tokens=32), tokenizer.stop_ids)
     for question, reply in zip(BEYOND_THE_TABLES, replies, strict=True):
@@ -108,7 +107,7 @@ def continue_documents(checkpoint: Checkpoint, documents: Dataset) -> str:
     """Print how the model goes on from the opening of a few documents, and return one opening."""
     tokenizer, model = checkpoint.tokenizer(), checkpoint.load(XiheForCausalLM.from_state)
     openings = [tokenizer.decode(documents[index][0][:8].tolist()) for index in range(min(3, len(documents)))]
-    prompts = [text_prompt(opening, tokenizer) for opening in openings]
+    prompts = [tokenizer.text_prompt(opening) for opening in openings]
     for reply in generate(model, prompts, Decoding(max_new_tokens=48, seed=0), tokenizer.stop_ids):
         print(f"{excerpt(tokenizer.decode(reply.prompt))}\n    -> {excerpt(tokenizer.decode(reply.tokens))}")
     return excerpt(openings[0])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import convert_model
 import full_sft
 import pretrain
 from tests.support import CHATS, TINY, chat_rows, document_rows, write_rows
@@ -54,3 +55,10 @@ def tuned(tmp_path_factory, documents, chats, own_environment):
     base = pretrain.main(pretrain.Options(data_path=[documents], max_steps=2, **TINY, **common))
     full_sft.main(full_sft.Options(data_path=[chats], max_steps=150, learning_rate=5e-3, **common))
     return base.as_role("Instruct")
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, tuned):
+    folder = tmp_path_factory.mktemp("exported") / "Tuned-HF"
+    convert_model.main(convert_model.Options(save_dir=tuned.save_dir, transformers_path=folder))
+    return folder

@@ -1,21 +1,30 @@
 """Builders that many tests share."""
 
+import importlib
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 
 import pretrain
 from model import XiheConfig, XiheForCausalLM
-from xihe.checkpoint import Checkpoint, RoleFacts, save_tensors
+from xihe.adapters.stored import METHODS, StoredAdapter, find_adapter
+from xihe.checkpoint import Checkpoint
 from xihe.data.layouts import as_messages
+from xihe.result import Description, RoleFacts
 from xihe.tokenizer import Tokenizer
+from xihe.training.gradient import Accumulator
+from xihe.weights import trained_weights
 
 REPO = Path(__file__).parents[1]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 MOE = {"use_moe": True, "num_routed_experts": 4, "intermediate_size": 16}
 CHATS = [
@@ -39,11 +48,27 @@ def random_model(seed=0, **config):
     return model.eval()
 
 
+def random_adapter(model, method, **settings):
+    """Every adapter weight is moved off its start, where most methods would change nothing."""
+    adapted = METHODS[method](**settings).apply(model, Tokenizer.load())
+    with torch.no_grad():
+        for weight in trained_weights(adapted).values():
+            weight.add_(0.2 * torch.randn_like(weight))
+    return adapted
+
+
+def train_adapter(folder, data, method, **settings):
+    module = importlib.import_module(f"{method}_sft")
+    defaults = {"batch_size": 2, "log_interval": 1, "device": "cpu"}
+    module.main(module.Options(save_dir=folder, data_path=[data], **defaults | settings))
+    name = Checkpoint.find(folder, settings.get("model_name"), settings.get("init_from")).name
+    return StoredAdapter(find_adapter(folder, name, method, settings.get(f"{method}_name", "Default")), folder)
+
+
 def save_model(model, folder, chat=True, context=128):
     checkpoint = Checkpoint(folder, "Random", "Instruct" if chat else "Base")
-    with checkpoint.claim():
-        checkpoint.register(vars(model.config), Tokenizer.load(), RoleFacts(chat, context, model.config.rope_theta))
-        save_tensors(checkpoint.weights_path, model.state_dict())
+    facts = RoleFacts(chat, context, model.config.rope_theta)
+    checkpoint.store(model.state_dict(), Description(vars(model.config), Tokenizer.load(), facts))
     return checkpoint
 
 
@@ -90,6 +115,28 @@ def run(command, *, cwd=None, stdin="", check=True, **env):
     )
     assert not check or result.returncode == 0, result.stderr
     return result
+
+
+@contextmanager
+def interrupted(step, halfway=False, number=signal.SIGINT):
+    """Send this process a real signal during an update: at its end, or after its first batch."""
+    accumulate = Accumulator.accumulate
+
+    def signalling(self, update, backward, give_up):
+        batches = []
+
+        def counting(loss):
+            backward(loss)
+            batches.append(loss)
+            if update.step == step and len(batches) == (1 if halfway else len(update.batches)):
+                signal.raise_signal(number)
+
+        return accumulate(self, update, counting, give_up)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(Accumulator, "accumulate", signalling)
+        yield
+    assert stop.value.code == 128 + number
 
 
 def weights_of(checkpoint):

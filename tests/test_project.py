@@ -16,6 +16,7 @@ from xihe.errors import UserError
 from xihe.training.report import read_metrics
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text(encoding="utf-8"))
+TOOLS = ("test", "lint")
 ROOT_MODULES = {path.stem for path in REPO.glob("*.py")} - {"make_smoke_data"}
 
 
@@ -42,11 +43,14 @@ def test_every_script_is_listed_and_packaged():
 
 def test_requirements_are_the_packages_dependencies():
     lines = (REPO / "requirements.txt").read_text().splitlines()
-    assert [line for line in lines if not line.startswith("#")] == PROJECT["project"]["dependencies"]
+    features = [names for extra, names in PROJECT["project"]["optional-dependencies"].items() if extra not in TOOLS]
+    wanted = {name for names in [PROJECT["project"]["dependencies"], *features] for name in names}
+    wanted = {name for name in wanted if "xihe[" not in name} - {"transformers>=4.57"}  # an extra asks for more
+    assert {line for line in lines if not line.startswith("#")} == wanted
 
 
 def test_training_and_chat_never_import_transformers():
-    program = "import sys, pretrain, cpt, full_sft, chat, eval_model; print('transformers' in sys.modules)"
+    program = "import sys, pretrain, cpt, full_sft, qlora_sft, chat, eval_model; print('transformers' in sys.modules)"
     assert run([sys.executable, "-c", program]).stdout == "False\n"
 
 

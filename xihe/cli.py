@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from xihe.console import log
 from xihe.errors import UserError
@@ -45,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_flag(parser: _Parser, flag: Field[Any], kind: Any) -> None:
-    if get_origin(kind) is UnionType:
+    if get_origin(kind) in (UnionType, Union):
         (kind,) = set(get_args(kind)) - {NoneType}
     text = flag.metadata["help"].replace("%", "%%")
     if flag.default not in (MISSING, None):

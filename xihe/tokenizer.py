@@ -2,23 +2,42 @@
 
 import codecs
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import tokenizers
 
 from xihe import ROOT
+from xihe.data.chatml import ANSWER_HEADER, Control, Encoded, pieces
+from xihe.data.layouts import Chat, Record, Turn
 from xihe.errors import UserError
 from xihe.files import fingerprint
 
-END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = tuple(control.value for control in Control)
 BUILT_IN = ROOT / "model"
 
 # The vocabulary spells bytes as characters: printable ones as themselves, the rest from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class AnyTokenizer(Protocol):
+    """What data loading and chat need: this file's Tokenizer, or a Hugging Face model's with its own template."""
+
+    fingerprint: str
+    vocab_size: int
+    stop_ids: tuple[int, ...]
+
+    def check(self, record: Record) -> None:
+        """Raise BadRow for a record that cannot be encoded faithfully."""
+
+    def encode_records(self, records: Sequence[Record]) -> Iterator[Encoded]: ...
+    def chat_prompt(self, turns: Sequence[Turn]) -> list[int]: ...
+    def text_prompt(self, text: str) -> list[int]: ...
+    def stream(self, ids: Iterable[int]) -> Iterator[str]: ...
 
 
 class Tokenizer:
@@ -36,10 +55,11 @@ class Tokenizer:
         special = {token.content: index for index, token in self._added.items() if token.special}
         if missing := [token for token in CONTROL_TOKENS if token not in special]:
             raise ValueError(f"it lacks the special tokens {', '.join(missing)}")
+        self._control = {control: special[control.value] for control in Control}
         self.end_of_text: int = special[END_OF_TEXT]
         self.turn_start: int = special[TURN_START]
         self.turn_end: int = special[TURN_END]
-        self.stop_ids = (self.turn_end, self.end_of_text)
+        self.stop_ids: tuple[int, ...] = (self.turn_end, self.end_of_text)
         self.vocab_size: int = self._bpe.get_vocab_size()
 
     @classmethod
@@ -58,6 +78,30 @@ class Tokenizer:
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         """Encode on all cores."""
         return [encoding.ids for encoding in self._bpe.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def check(self, record: Record) -> None:
+        """ChatML can lay out every record."""
+
+    def encode_records(self, records: Sequence[Record]) -> Iterator[Encoded]:
+        laid_out = [list(pieces(record)) for record in records]
+        texts = list({piece: None for record in laid_out for piece, _ in record if isinstance(piece, str)})
+        tokens = dict(zip(texts, self.encode_many(texts), strict=True))
+        for record in laid_out:
+            encoded = Encoded([], [])
+            for piece, is_target in record:
+                ids = tokens[piece] if isinstance(piece, str) else [self._control[piece]]
+                encoded.ids.extend(ids)
+                encoded.is_target.extend([is_target] * len(ids))
+            yield encoded
+
+    def chat_prompt(self, turns: Sequence[Turn]) -> list[int]:
+        """The conversation so far, up to where the next answer begins."""
+        (encoded,) = self.encode_records([Chat(tuple(turns))])
+        return [*encoded.ids, self.turn_start, *self.encode(ANSWER_HEADER)]
+
+    def text_prompt(self, text: str) -> list[int]:
+        """The start of a document, to be continued."""
+        return [self.end_of_text, *self.encode(text)]
 
     @cached_property
     def token_bytes(self) -> list[bytes]:

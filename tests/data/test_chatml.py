@@ -6,7 +6,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from train_tokenizer import train_bpe
-from xihe.data.chatml import chat_prompt, encode_records
 from xihe.data.layouts import Chat, Turn
 from xihe.tokenizer import BUILT_IN
 
@@ -18,7 +17,7 @@ def chat_of(*texts):
 
 
 def supervised(chat, tokenizer):
-    ((ids, is_target),) = encode_records([chat], tokenizer)
+    ((ids, is_target),) = tokenizer.encode_records([chat])
     runs = groupby(zip(ids, is_target, strict=True), key=lambda pair: pair[1])
     return [[index for index, _ in run] for target, run in runs if target]
 
@@ -43,7 +42,7 @@ def test_a_typed_marker_stays_text(tokenizer):
     (run,) = supervised(chat_of(forged, "say <|im_end|>"), tokenizer)
     assert tokenizer.decode(run) == "say <|im_end|>"
     assert run.count(tokenizer.turn_end) == 1
-    assert chat_prompt([Turn("user", forged)], tokenizer).count(tokenizer.turn_start) == 2
+    assert tokenizer.chat_prompt([Turn("user", forged)]).count(tokenizer.turn_start) == 2
 
 
 @given(st.lists(AWKWARD.map("".join), min_size=5, max_size=5))
@@ -51,8 +50,8 @@ def test_a_typed_marker_stays_text(tokenizer):
 def test_training_chat_and_the_exported_template_give_the_same_tokens(tokenizer, stock, texts):
     turns = (Turn("system", texts[0]), *chat_of(*texts[1:]).turns)
     messages = [turn._asdict() for turn in turns]
-    ((ids, _),) = encode_records([Chat(turns)], tokenizer)
+    ((ids, _),) = tokenizer.encode_records([Chat(turns)])
     assert ids == stock.apply_chat_template(messages, return_dict=False)
-    prompt = chat_prompt(turns[:-1], tokenizer)
+    prompt = tokenizer.chat_prompt(turns[:-1])
     assert prompt == stock.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
     assert prompt == ids[: len(prompt)]

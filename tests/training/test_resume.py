@@ -13,6 +13,7 @@ from tests.support import (
     assert_same_weights,
     document_rows,
     environment,
+    interrupted,
     run,
     script,
     train,
@@ -20,7 +21,6 @@ from tests.support import (
 )
 from xihe.checkpoint import Checkpoint
 from xihe.errors import UserError
-from xihe.training.gradient import Accumulator
 from xihe.training.report import read_metrics
 
 # 4 updates an epoch, the last of them short.
@@ -32,28 +32,6 @@ SETTINGS = {
     "val_ratio": 0.1,
     "eval_interval": 9,
 }
-
-
-@contextmanager
-def interrupted(step, halfway=False, number=signal.SIGINT):
-    """Send this process a real signal during an update: at its end, or after its first batch."""
-    accumulate = Accumulator.accumulate
-
-    def signalling(self, update, backward, give_up):
-        batches = []
-
-        def counting(loss):
-            backward(loss)
-            batches.append(loss)
-            if update.step == step and len(batches) == (1 if halfway else len(update.batches)):
-                signal.raise_signal(number)
-
-        return accumulate(self, update, counting, give_up)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(Accumulator, "accumulate", signalling)
-        yield
-    assert stop.value.code == 128 + number
 
 
 def assert_same_run(first, second):

@@ -1,6 +1,7 @@
 """Tokenize a file once into flat arrays on disk, and map them instead of loading them."""
 
 import hashlib
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -11,11 +12,10 @@ import numpy as np
 from filelock import FileLock
 
 from xihe.console import log, progress_bar
-from xihe.data.chatml import encode_records
 from xihe.data.layouts import BadRow, Document, Kind, Record, parse_record
 from xihe.data.reader import Skipped, bad_row_error, read_records
 from xihe.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
-from xihe.tokenizer import Tokenizer
+from xihe.tokenizer import AnyTokenizer
 
 RECORD = np.dtype([("start", "<i8"), ("length", "<i8"), ("origin", "<u8")])
 _CHARS_PER_CHUNK = 1_000_000
@@ -36,11 +36,12 @@ def _mapped(path: Path, dtype: Any) -> np.ndarray:
 class TokenFile:
     """A data file's `tokens`, which of them are targets, and where its `records` lie among them."""
 
-    def __init__(self, path: Path, tokenizer: Tokenizer, skip_bad_rows: bool) -> None:
+    def __init__(self, path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool) -> None:
         self.path = path
         self.fingerprint = file_fingerprint(path)
         # The reader's own code is part of the key, so an upgrade can never be served stale tokens.
-        code = [file_fingerprint(source) for source in sorted(Path(__file__).parent.glob("*.py"))]
+        sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(type(tokenizer)))]
+        code = [file_fingerprint(source) for source in sources]
         cache_home().mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
         self._folder = cache_home() / fingerprint(self.fingerprint, tokenizer.fingerprint, code)
         self._lock = FileLock(f"{self._folder}.lock")  # ranks wait while one of them tokenizes
@@ -82,7 +83,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     yield chunk
 
 
-def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, folder: Path) -> None:
+def _tokenize(path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool, folder: Path) -> None:
     kind: Kind | None = None
 
     def parse_one_kind(row: Any) -> Record:
@@ -91,6 +92,7 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, folder: Pat
         kind = kind or record.kind
         if record.kind != kind:
             raise BadRow(f"this row is {record.kind}, but the rows above are {kind}. Keep them in separate files")
+        tokenizer.check(record)
         return record
 
     skipped, start = Skipped(), 0
@@ -102,7 +104,7 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, folder: Pat
         progress_bar(unit=" rows") as bar,
     ):
         for chunk in _chunks(read_records(path, parse_one_kind, skipped if skip_bad_rows else None)):
-            for record, (ids, is_target) in zip(chunk, encode_records(chunk, tokenizer), strict=True):
+            for record, (ids, is_target) in zip(chunk, tokenizer.encode_records(chunk), strict=True):
                 tokens.write(np.array(ids, dtype).tobytes())
                 targets.write(bytes(is_target))
                 index.write(np.array((start, len(ids), digest(record.origin.encode())), RECORD).tobytes())

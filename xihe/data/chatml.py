@@ -1,10 +1,10 @@
-"""Records as tokens and targets. Training and chat both come here, so they cannot disagree."""
+"""How a record is laid out, and which parts of it are targets. Training and chat both come here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from enum import Enum
 from typing import NamedTuple
 
-from xihe.data.layouts import Chat, Document, Record, Turn
-from xihe.tokenizer import Tokenizer
+from xihe.data.layouts import Document, Record
 
 # The same format for other engines. A test holds it equal to the code below.
 CHAT_TEMPLATE = (
@@ -13,9 +13,13 @@ CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+ANSWER_HEADER = "assistant\n"
 
-# A stretch of a record: text or a control token's id, and whether the model learns to predict it.
-Piece = tuple[str | int, bool]
+
+class Control(Enum):
+    END_OF_TEXT = "<|endoftext|>"
+    TURN_START = "<|im_start|>"
+    TURN_END = "<|im_end|>"
 
 
 class Encoded(NamedTuple):
@@ -23,44 +27,20 @@ class Encoded(NamedTuple):
     is_target: list[bool]
 
 
-def _pieces(record: Record, tokenizer: Tokenizer) -> Iterator[Piece]:
-    """Targets follow from the record's structure. Nothing searches the tokens for markers."""
+def pieces(record: Record) -> Iterator[tuple[str | Control, bool]]:
+    """Each stretch of a record, and whether the model learns to predict it. Nothing searches tokens for markers."""
     if isinstance(record, Document):
-        yield tokenizer.end_of_text, False
+        yield Control.END_OF_TEXT, False
         if record.text.strip():
             yield record.text, True
-            yield tokenizer.end_of_text, True
+            yield Control.END_OF_TEXT, True
         return
     for role, content in record.turns:
-        yield tokenizer.turn_start, False
+        yield Control.TURN_START, False
         if role == "assistant":  # header and answer apart, as in chat, where the header ends the prompt
-            yield "assistant\n", False
+            yield ANSWER_HEADER, False
             yield content, True
         else:
             yield f"{role}\n{content}", False
-        yield tokenizer.turn_end, role == "assistant"
+        yield Control.TURN_END, role == "assistant"
         yield "\n", False
-
-
-def encode_records(records: Sequence[Record], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    pieces = [list(_pieces(record, tokenizer)) for record in records]
-    texts = list({text: None for record in pieces for text, _ in record if isinstance(text, str)})
-    tokens = dict(zip(texts, tokenizer.encode_many(texts), strict=True))
-    for record in pieces:
-        encoded = Encoded([], [])
-        for piece, is_target in record:
-            ids = tokens[piece] if isinstance(piece, str) else [piece]
-            encoded.ids.extend(ids)
-            encoded.is_target.extend([is_target] * len(ids))
-        yield encoded
-
-
-def chat_prompt(turns: Sequence[Turn], tokenizer: Tokenizer) -> list[int]:
-    """The conversation so far, up to where the next answer begins."""
-    (encoded,) = encode_records([Chat(tuple(turns))], tokenizer)
-    return [*encoded.ids, tokenizer.turn_start, *tokenizer.encode("assistant\n")]
-
-
-def text_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
-    """The start of a document, to be continued."""
-    return [tokenizer.end_of_text, *tokenizer.encode(text)]

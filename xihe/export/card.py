@@ -1,19 +1,20 @@
 """An export's model card."""
 
 from xihe import __version__
-from xihe.checkpoint import Checkpoint
 from xihe.export.verify import Agreement
 from xihe.files import read_json
 from xihe.interfaces import LanguageModel
+from xihe.selection import Saved
 
 CARD_MARK = "Exported by Xihe"
 
 _CHAT_INPUT = """messages = [{"role": "user", "content": "你好"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+_ADAPT = '\nmodel.load_adapter("adapter")  # needs peft. Without this line, it is the base model'
 _TEXT_INPUT = 'inputs = tokenizer("<|endoftext|>从前", return_tensors="pt")  # every document opens with this token'
 
 
-def _training_rows(checkpoint: Checkpoint) -> str:
+def _training_rows(checkpoint: Saved) -> str:
     """Counts alone: a card gets published, and the user's paths and file names are theirs."""
     path = checkpoint.run_dir / "run.json"
     if not path.exists():
@@ -23,10 +24,11 @@ def _training_rows(checkpoint: Checkpoint) -> str:
     return rows + (f"| Its last validation loss | {run['val_loss']:.4f} |\n" if run["val_loss"] is not None else "")
 
 
-def model_card(checkpoint: Checkpoint, model: LanguageModel, shell: str, dtype: str, agreement: Agreement) -> str:
+def model_card(checkpoint: Saved, model: LanguageModel, shell: str, dtype: str, agreement: Agreement) -> str:
     config, facts = model.config, checkpoint.facts()
     kind = f"MoE, top-{config.num_experts_per_topk} of {config.num_routed_experts}" if config.use_moe else "Dense"
     load = '"."' + (", trust_remote_code=True" if shell == "xihe" else "")
+    adapt = "" if agreement.with_adapter is None else _ADAPT
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -52,7 +54,7 @@ From this folder:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({load})
-model = AutoModelForCausalLM.from_pretrained({load})
+model = AutoModelForCausalLM.from_pretrained({load}){adapt}
 {_CHAT_INPUT if facts.chat else _TEXT_INPUT}
 output = model.generate(**inputs, max_new_tokens=32)
 print(tokenizer.decode(output[0, inputs["input_ids"].size(1) :], skip_special_tokens=True))

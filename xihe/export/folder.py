@@ -1,24 +1,26 @@
 """Write a Hugging Face folder, which appears only once it has been verified."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from xihe import ROOT
-from xihe.checkpoint import Checkpoint, new_replaced_folder
 from xihe.console import log
 from xihe.errors import UserError
 from xihe.export.card import CARD_MARK, model_card
-from xihe.export.shells import Shell, choose_shell, shell_config, shell_tensors
+from xihe.export.peft_lora import UnmergedLoRA
+from xihe.export.shells import Shell, choose_shell, shell_config, shell_tensors, write_safetensors
 from xihe.export.tokenizer import write_tokenizer
 from xihe.export.verify import Agreement, verify
 from xihe.files import atomic_folder, write_json, write_text
 from xihe.interfaces import LanguageModel
+from xihe.result import new_replaced_folder
+from xihe.selection import Saved
 
 
-def _holds_an_export(folder: Path, checkpoint: Checkpoint) -> bool:
+def _holds_an_export(folder: Path, checkpoint: Saved) -> bool:
     """False if `folder` is free. Anything else in the way is refused."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return False
@@ -30,7 +32,14 @@ def _holds_an_export(folder: Path, checkpoint: Checkpoint) -> bool:
     return True
 
 
-def export(model: LanguageModel, checkpoint: Checkpoint, folder: Path, shell: Shell, dtype: str) -> Agreement:
+def export(
+    model: LanguageModel,
+    checkpoint: Saved,
+    folder: Path,
+    shell: Shell,
+    dtype: str,
+    unmerged: UnmergedLoRA | None = None,
+) -> Agreement:
     """Rounds `model`'s weights to `dtype` in place, so that the check sees the conversion and not the rounding."""
     shell, folder = choose_shell(shell, model.config), folder.resolve()
     replacing = _holds_an_export(folder, checkpoint)
@@ -48,14 +57,16 @@ def export(model: LanguageModel, checkpoint: Checkpoint, folder: Path, shell: Sh
         write_json(draft / "config.json", shell_config(shell, model.config, facts.max_seq_len, dtype) | ids)
         stopping = {"eos_token_id": list(tokenizer.stop_ids), "pad_token_id": tokenizer.end_of_text}
         write_json(draft / "generation_config.json", ids | stopping)
-        save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
-        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # safetensors writes for its owner only
+        write_safetensors(tensors, draft / "model.safetensors")
         write_tokenizer(tokenizer, draft, facts.chat)
         if shell == "xihe":
             for source in (ROOT / "model.py", Path(__file__).with_name("modeling_xihe.py")):
                 shutil.copy(source, draft)
 
         agreement = verify(draft, model, tokenizer, facts.max_seq_len, facts.chat, remote_code=shell == "xihe")
+        if unmerged:
+            unmerged.write(draft, folder)
+            agreement = replace(agreement, with_adapter=unmerged.verify(draft, model, tokenizer, facts.max_seq_len))
         write_text(draft / "README.md", model_card(checkpoint, model, shell, dtype, agreement))
         if replacing:
             log(f"Moved the earlier export to {shutil.move(folder, new_replaced_folder(checkpoint.save_dir))}")

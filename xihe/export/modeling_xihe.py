@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .model import Packing, XiheConfig, XiheForCausalLM, attention  # type: ignore[import-not-found]
+from .model import Packing, XiheConfig, XiheForCausalLM, attention
 
 
 class XiheHFConfig(PretrainedConfig):

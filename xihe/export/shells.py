@@ -1,8 +1,10 @@
 """A native model's config and tensors, under the names that each transformers class expects."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from xihe.errors import UserError
@@ -71,20 +73,40 @@ def shell_tensors(shell: Shell, config: Any, weights: dict[str, Tensor]) -> dict
     return {f"model.{name}": tensor for name, tensor in weights.items()}
 
 
-def _as_qwen2moe(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def one_tensor_per_expert(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         if ".experts." in name:
             tensors |= {name.replace(".experts.", f".experts.{e}."): one.clone() for e, one in enumerate(tensor)}
         else:
             tensors[name] = tensor
-        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
-            # vLLM allocates these biases whatever the config says, and does not notice when they are missing.
-            tensors[name.removesuffix("weight") + "bias"] = torch.zeros(len(tensor))
-    if not config.num_shared_experts:
-        hidden, width = config.hidden_size, _shared_width(config)
-        shapes = {".gate_proj": (width, hidden), ".up_proj": (width, hidden), ".down_proj": (hidden, width)}
-        for layer in range(config.num_hidden_layers):
-            for part, shape in (shapes | {"_gate": (1, hidden)}).items():
-                tensors[f"layers.{layer}.mlp.shared_expert{part}.weight"] = torch.zeros(shape)
     return tensors
+
+
+def empty_shared_experts(config: Any) -> dict[str, Tensor]:
+    if not config.use_moe or config.num_shared_experts:
+        return {}
+    hidden, width = config.hidden_size, _shared_width(config)
+    shapes = {".gate_proj": (width, hidden), ".up_proj": (width, hidden), ".down_proj": (hidden, width)}
+    return {
+        f"layers.{layer}.mlp.shared_expert{part}.weight": torch.zeros(shape)
+        for layer in range(config.num_hidden_layers)
+        for part, shape in (shapes | {"_gate": (1, hidden)}).items()
+    }
+
+
+def _as_qwen2moe(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    # vLLM allocates these biases whatever the config says, and does not notice when they are missing.
+    biases = {
+        name.removesuffix("weight") + "bias": torch.zeros(len(tensor))
+        for name, tensor in weights.items()
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+    }
+    return one_tensor_per_expert(weights) | biases | empty_shared_experts(config)
+
+
+def write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)  # safetensors writes for its owner only

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from xihe.data.chatml import chat_prompt, text_prompt
 from xihe.data.layouts import Turn
 from xihe.errors import UserError
 from xihe.inference.generate import generate
@@ -27,12 +26,13 @@ class Agreement:
     logit_difference: float
     tokens: int
     stopped: int  # how many of the greedy replies ended on a stop token
+    with_adapter: float | None = None  # the largest logit difference once peft has loaded an unmerged LoRA
 
     def __str__(self) -> str:
         return (
             f"largest logit difference {self.logit_difference:.1e} over {self.tokens} tokens; same token ids, "
             f"stop tokens and greedy replies ({self.stopped} of 2 stopped within the limit)"
-        )
+        ) + ("" if self.with_adapter is None else f"; with the adapter, logits differ by {self.with_adapter:.1e}")
 
 
 def _require(holds: bool, what: str) -> None:
@@ -40,7 +40,7 @@ def _require(holds: bool, what: str) -> None:
         raise UserError(f"the export disagrees with the native model, so it was not kept: {what}")
 
 
-def _reload(folder: Path, remote_code: bool) -> tuple[Any, Any]:
+def reload(folder: Path, remote_code: bool) -> tuple[Any, Any]:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -52,27 +52,33 @@ def _reload(folder: Path, remote_code: bool) -> tuple[Any, Any]:
 
 
 @torch.no_grad()
+def compare_logits(exported: Any, native: LanguageModel, tokenizer: Tokenizer, context: int) -> tuple[float, int]:
+    """The largest difference, and over how many tokens: many, as a wrong RoPE base barely shows in the first few."""
+    ids = torch.tensor([(tokenizer.chat_prompt(_CHATS[1]) * 16)[: min(max(context, 64), 512)]])
+    difference = (exported(ids).logits - native(ids).logits).abs().max().item()
+    _require(difference <= LOGIT_TOLERANCE, f"logits differ by {difference:.1e}")
+    return difference, ids.size(1)
+
+
+@torch.no_grad()
 def verify(
     folder: Path, native: LanguageModel, tokenizer: Tokenizer, context: int, chat: bool, remote_code: bool
 ) -> Agreement:
-    exported, their_tokenizer = _reload(folder, remote_code)
+    exported, their_tokenizer = reload(folder, remote_code)
 
     for text in _TEXTS:
         _require(their_tokenizer(text)["input_ids"] == tokenizer.encode(text), f"other token ids for {text!r}")
     for turns in _CHATS:
         messages = [turn._asdict() for turn in turns]
         theirs = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-        _require(theirs["input_ids"] == chat_prompt(turns, tokenizer), "the chat template gives other tokens")
+        _require(theirs["input_ids"] == tokenizer.chat_prompt(turns), "the chat template gives other tokens")
 
-    # Long, because a wrong RoPE base barely shows in the first few positions.
-    ids = torch.tensor([(chat_prompt(_CHATS[1], tokenizer) * 16)[: min(max(context, 64), 512)]])
-    difference = (exported(ids).logits - native(ids).logits).abs().max().item()
-    _require(difference <= LOGIT_TOLERANCE, f"logits differ by {difference:.1e}")
+    difference, tokens = compare_logits(exported, native, tokenizer, context)
 
     _require(set(exported.generation_config.eos_token_id) == set(tokenizer.stop_ids), "other stop tokens")
-    prompts = [chat_prompt(turns, tokenizer) for turns in _CHATS]
+    prompts = [tokenizer.chat_prompt(turns) for turns in _CHATS]
     if not chat:
-        prompts = [text_prompt(text, tokenizer) for text in _TEXTS]
+        prompts = [tokenizer.text_prompt(text) for text in _TEXTS]
     greedy = Decoding(decode_strategy="greedy", max_new_tokens=32)
     replies = generate(native, prompts, greedy, tokenizer.stop_ids)
     for reply in replies:
@@ -81,4 +87,4 @@ def verify(
             prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=greedy.max_new_tokens
         )
         _require(output[0].tolist() == reply.prompt + reply.tokens, "a greedy reply differs, or stops elsewhere")
-    return Agreement(difference, ids.size(1), sum(reply.finish == "stop" for reply in replies))
+    return Agreement(difference, tokens, sum(reply.finish == "stop" for reply in replies))

@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from xihe.data.chatml import chat_prompt, text_prompt
 from xihe.data.layouts import Turn
 from xihe.errors import UserError
 from xihe.inference.generate import Reply, decode_steps
 from xihe.inference.sampling import Decoding
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.interfaces import Decoder
+from xihe.tokenizer import AnyTokenizer
 
 
 @dataclass
 class Conversation:
-    model: LanguageModel
-    tokenizer: Tokenizer
+    model: Decoder
+    tokenizer: AnyTokenizer
     decoding: Decoding
     context: int  # tokens for prompt and answer together
     chat: bool = True  # False: continue each text on its own, with no template and no history
@@ -26,11 +25,11 @@ class Conversation:
     def prompt_for(self, text: str) -> list[int]:
         """Forget the oldest exchanges until the answer has room. The system turn and the question always stay."""
         if not self.chat:
-            return text_prompt(text, self.tokenizer)
+            return self.tokenizer.text_prompt(text)
         room = min(self.decoding.max_new_tokens, self.context // 2)
         system = [Turn("system", self.system)] if self.system else []
         for start in range(0, len(self.history) + 1, 2):
-            prompt = chat_prompt([*system, *self.history[start:], Turn("user", text)], self.tokenizer)
+            prompt = self.tokenizer.chat_prompt([*system, *self.history[start:], Turn("user", text)])
             if len(prompt) + room <= self.context:
                 break
         if len(prompt) < self.context:  # a question that will be refused must not cost the history
@@ -54,4 +53,4 @@ class Conversation:
         steps = decode_steps(self.model, [reply], decoding, self.tokenizer.stop_ids)
         yield from self.tokenizer.stream(reply.tokens[-1] for _ in steps)
         if self.chat:
-            self.history += [Turn("user", text), Turn("assistant", self.tokenizer.decode(reply.tokens))]
+            self.history += [Turn("user", text), Turn("assistant", "".join(self.tokenizer.stream(reply.tokens)))]

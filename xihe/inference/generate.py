@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from xihe.inference.sampling import Decoding, Sampler
-from xihe.interfaces import LanguageModel
+from xihe.interfaces import Decoder
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Reply:
 
 @torch.inference_mode()
 def decode_steps(
-    model: LanguageModel, replies: Sequence[Reply], decoding: Decoding, stop_ids: Collection[int]
+    model: Decoder, replies: Sequence[Reply], decoding: Decoding, stop_ids: Collection[int]
 ) -> Iterator[None]:
     """Add one token to each unfinished reply, yield, and go on until all have finished."""
     device = next(model.parameters()).device
@@ -43,7 +43,7 @@ def decode_steps(
 
 
 def generate(
-    model: LanguageModel, prompts: Sequence[list[int]], decoding: Decoding, stop_ids: Collection[int]
+    model: Decoder, prompts: Sequence[list[int]], decoding: Decoding, stop_ids: Collection[int]
 ) -> list[Reply]:
     replies = [Reply(prompt) for prompt in prompts]
     for _ in decode_steps(model, replies, decoding, stop_ids):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from xihe.console import log
 from xihe.errors import UserError
@@ -11,6 +12,11 @@ from xihe.interfaces import LanguageModel
 # Compiling takes about a minute and saves about a tenth, so it pays in a run of some ten minutes or more.
 # The run's size is judged by its arithmetic, not by a clock, so that a resumed run decides alike.
 _WORTHWHILE_FLOPS = {"cpu": 1e14, "cuda": 2e16}
+
+
+def parts_to_compile(model: LanguageModel) -> list[nn.Module]:
+    parts = model.compilable_parts()
+    return [part for part in parts if not any(getattr(module, "stays_eager", False) for module in part.modules())]
 
 
 def compile_if_worthwhile(model: LanguageModel, mode: str, tokens: float, rehearse: Callable[[], None]) -> bool:
@@ -28,7 +34,7 @@ def compile_if_worthwhile(model: LanguageModel, mode: str, tokens: float, rehear
             raise UserError(f"--compile on needs a C++ compiler (and Triton, for CUDA): {reason}") from None
         log(f"Training without torch.compile, which does not work here: {reason}")
         return False
-    for part in model.compilable_parts():
+    for part in parts_to_compile(model):
         part.compile(dynamic=True)
     rehearse()  # kernels are tuned to the first batch that they see, so a resumed run must show them the same one
     return True

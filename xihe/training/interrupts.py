@@ -11,6 +11,10 @@ from dataclasses import dataclass
 class StopRequest:
     signal: int = 0  # none yet
 
+    def agreed(self, ranks_signalled: float) -> int:
+        """The signal to stop for, or 0. A rank that received none stops too when another did."""
+        return (self.signal or signal.SIGTERM) if ranks_signalled else 0
+
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:

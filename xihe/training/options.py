@@ -19,10 +19,10 @@ _FREE = {
 
 
 @dataclass(kw_only=True)
-class TrainOptions(ModelOptions, DataOptions):
-    save_as: str = option("Base", "role to write")
+class RunOptions(DataOptions):
+    """What the Hugging Face routes take too."""
+
     restart: bool = option(False, "begin afresh instead of resuming an interrupted run")
-    tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in, or the model's own)")
 
     max_seq_len: int = option(512, "tokens per sample", at_least=1, at_most=32768)
     val_ratio: float | None = option(None, "share to hold out; 0 for none (default: about 1%)", at_least=0, below=1)
@@ -32,23 +32,15 @@ class TrainOptions(ModelOptions, DataOptions):
     max_steps: int | None = option(None, "make exactly this many updates, whatever --epochs says", at_least=1)
     batch_size: int = option(8, "samples per batch, on each rank", at_least=1)
     accumulation_steps: int = option(1, "batches per update", at_least=1)
-    optimizer: Literal["muon", "adamw"] = option("muon", "muon uses AdamW for embeddings, norms and routers")
     learning_rate: float = option(1e-3, "the peak rate", above=0)
-    embedding_lr_scale: float = option(15.0, "with muon, the embeddings' multiple of that rate at width 256", above=0)
     schedule: Literal["wsd", "cosine"] = option("wsd", "wsd is warm-up, hold, then linear decay")
     warmup_ratio: float = option(0.02, "share of the updates spent warming up", at_least=0, at_most=1)
-    weight_decay: float = option(0.1, "on hidden matrices only", at_least=0)
     grad_clip: float = option(1.0, "largest gradient norm", above=0)
-    aux_loss_alpha: float = option(0.01, "weight of the MoE balance loss", at_least=0)
-    dropout: float = option(0.0, "on each block's two outputs", at_least=0, below=1)
-    rope_theta: float | None = option(None, "RoPE base (default: 1e6, or the starting role's)", above=1)
     seed: int = option(42, "for initial weights, data order and dropout", at_least=0, below=2**63)
 
     device: str = option("auto", DEVICE_HELP)
     dtype: DType = option("auto", "precision of matrix products; a CPU always uses float32")
-    compile: Literal["auto", "on", "off"] = option("auto", "auto compiles when the run is long enough to repay it")
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
-    num_workers: int = option(0, "threads that prepare batches ahead", at_least=0, at_most=64)
 
     log_interval: int = option(10, "batches between log lines", at_least=1)
     save_interval: int = option(500, "batches between saves", at_least=1)
@@ -64,5 +56,24 @@ class TrainOptions(ModelOptions, DataOptions):
 
 
 @dataclass(kw_only=True)
+class TrainOptions(RunOptions, ModelOptions):
+    tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in, or the model's own)")
+    optimizer: Literal["muon", "adamw"] = option("muon", "muon is for hidden matrices; AdamW trains the rest")
+    embedding_lr_scale: float = option(15.0, "with muon, the embeddings' multiple of that rate at width 256", above=0)
+    weight_decay: float = option(0.1, "on hidden matrices only", at_least=0)
+    aux_loss_alpha: float = option(0.01, "weight of the MoE balance loss", at_least=0)
+    dropout: float = option(0.0, "on each block's two outputs", at_least=0, below=1)
+    rope_theta: float | None = option(None, "RoPE base (default: 1e6, or the starting role's)", above=1)
+    compile: Literal["auto", "on", "off"] = option("auto", "auto compiles when the run is long enough to repay it")
+    num_workers: int = option(0, "threads that prepare batches ahead", at_least=0, at_most=64)
+
+
+@dataclass(kw_only=True)
 class FinetuneOptions(TrainOptions):
     init_from: str = option("Base", "role to start from")
+
+
+@dataclass(kw_only=True)
+class AdapterOptions(FinetuneOptions):
+    init_from: str = option("Instruct", "role to adapt; it stays as it is")
+    optimizer: Literal["muon", "adamw"] = option("adamw", "an adapter has no hidden matrices, so both mean AdamW")

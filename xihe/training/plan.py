@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xihe.training.options import TrainOptions
+from xihe.training.options import RunOptions
 
 DECAY_SHARE = 0.6
 COSINE_FLOOR = 0.1
 
 
 class Plan:
-    def __init__(self, samples: int, options: TrainOptions, ranks: int) -> None:
+    def __init__(self, samples: int, options: RunOptions, ranks: int) -> None:
         self.samples, self.options, self.ranks = samples, options, ranks
         self.update_size = options.batch_size * options.accumulation_steps * ranks
         self.steps_per_epoch = math.ceil(samples / self.update_size)

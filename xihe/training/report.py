@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 import xihe
-from xihe.checkpoint import Checkpoint
 from xihe.console import log, progress_bar
 from xihe.devices import peak_memory
 from xihe.files import read_json, write_json, write_jsonl
+from xihe.result import Result
 from xihe.training.plan import Plan
 from xihe.training.plot import plot_losses
 from xihe.training.progress import Interval, Progress
@@ -44,7 +44,7 @@ class Report:
     """The first rank's. A resumed run drops the lines logged after its last save, and logs them anew."""
 
     def __init__(
-        self, target: Checkpoint, plan: Plan, progress: Progress, device: torch.device, facts: dict[str, Any]
+        self, target: Result, plan: Plan, progress: Progress, device: torch.device, facts: dict[str, Any]
     ) -> None:
         self.target, self.plan, self.progress, self.device = target, plan, progress, device
         self.run_dir = run_dir = target.run_dir
@@ -64,8 +64,10 @@ class Report:
             "steps": plan.steps,
             **facts,
         }
+        frozen = f" on a frozen base of {facts['frozen_bytes'] / 1e6:,.1f} MB" if facts["frozen_bytes"] else ""
         log(
-            f"Training {target.label}: {facts['parameters']:,} parameters, {facts['device']}, {facts['precision']}\n"
+            f"Training {target.label}: {facts['parameters']:,} parameters{frozen}, "
+            f"{facts['device']}, {facts['precision']}\n"
             f"{plan.steps:,} updates of {plan.update_size} samples, {plan.epochs:.3g} epoch(s) of "
             f"{plan.batches_per_epoch:,} batches" + (f" on each of {plan.ranks} ranks" if plan.ranks > 1 else "")
         )

@@ -1,33 +1,29 @@
 """Saving a run, and picking an interrupted one up again."""
 
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from xihe.checkpoint import RoleFacts, save_tensors
+from xihe.checkpoint import Checkpoint
 from xihe.errors import UserError
-from xihe.files import file_fingerprint
 from xihe.interfaces import LanguageModel
-from xihe.training.options import TrainOptions
-from xihe.training.stage import RESUME_VERSION, Stage, read_resume_state
+from xihe.result import Result, save_tensors
+from xihe.training.stage import RESUME_VERSION, read_resume_state
+from xihe.weights import load_trained_weights, trained_weights
 
 
 class Saver:
     def __init__(
-        self, stage: Stage, model: LanguageModel, options: TrainOptions, update_size: int, data: dict[str, Any]
+        self,
+        model: LanguageModel,
+        target: Result,
+        description: Any,
+        settings: dict[str, Any],
+        source: Checkpoint | None = None,
     ) -> None:
-        self.source, self.target, self.tokenizer, self.model = stage.source, stage.target, stage.tokenizer, model
-        self.config = asdict(model.config)
-        trained_length = max(options.max_seq_len, self.source.facts().max_seq_len if self.source else 0)
-        self.facts = RoleFacts(data["train"]["kind"] != "text", trained_length, self.config["rope_theta"])
-        self.settings = options.learning_settings() | {  # all that a resumed run must have unchanged
-            "samples per update": update_size,
-            "training data": data["train"]["fingerprint"],
-            "validation data": data["validation"]["fingerprint"],
-            "tokenizer": self.tokenizer.fingerprint,
-            "starting weights": file_fingerprint(self.source.weights_path) if self.source else None,
-        }
+        """`settings` are all that a resumed run must have unchanged."""
+        self.model, self.target, self.description, self.source = model, target, description, source
+        self.settings = settings
         self.has_saved = False
         self.source_dir: str | None = None  # where the starting weights went, if this run took their place
 
@@ -44,38 +40,36 @@ class Saver:
         if changes:
             advice = "Run it as it was to resume it, or add --restart to begin afresh."
             raise UserError("\n".join([f"an interrupted run of {self.target.label} differs:", *changes, advice]))
-        self.model.load_state_dict(state["weights"])
+        load_trained_weights(self.model, state["weights"])
         self.has_saved, self.source_dir = True, state["source_dir"]
         return state["training"]
 
     def begin_afresh(self) -> None:
-        self.target.check_writable(self.config, self.tokenizer)
-        self.target.clear_run_dir()
+        self.target.begin_afresh(self.description)
 
     def save(self, training: dict[str, Any] | None, is_best: bool) -> None:
         """Write the weights, and the `training` state to resume from: None once the run is finished.
 
         The resume file holds its own copy of the weights, so a kill between two files cannot mismatch them.
         """
-        weights = {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
+        weights = {name: tensor.detach().cpu() for name, tensor in trained_weights(self.model).items()}
         if not all(torch.isfinite(tensor).all() for tensor in weights.values()):
             raise FloatingPointError("a weight")
         target = self.target
         if not self.has_saved:
             self._replace_earlier_result()
-        target.register(self.config, self.tokenizer, self.facts)
         if is_best:
-            save_tensors(target.best_path, weights)
+            target.write(target.best_path, weights, self.description)
         if training is not None:
             state = {"settings": self.settings, "source_dir": self.source_dir, "weights": weights, "training": training}
             save_tensors(target.resume_path, {"format_version": RESUME_VERSION, **state})
-        save_tensors(target.weights_path, weights)
+        target.write(target.weights_path, weights, self.description)
         if training is None:
             target.resume_path.unlink(missing_ok=True)
 
     def _replace_earlier_result(self) -> None:
         source, target = self.source, self.target
-        moved_to = target.set_aside(self.config, self.tokenizer)
+        moved_to = target.set_aside(self.description)
         if source and moved_to and source.is_rewritten_by(target):
             folder = moved_to if source.save_dir == target.save_dir else source.save_dir
             self.source_dir = folder.relative_to(target.save_dir).as_posix()

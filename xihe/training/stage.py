@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xihe.checkpoint import Checkpoint, load_tensors
+from xihe.checkpoint import Checkpoint
 from xihe.errors import UserError
+from xihe.result import Result, load_tensors
 from xihe.tokenizer import Tokenizer
 from xihe.training.options import FinetuneOptions
 
@@ -13,12 +14,12 @@ RESUME_VERSION = 1
 
 @dataclass(frozen=True)
 class Stage:
-    target: Checkpoint
+    target: Result
     tokenizer: Tokenizer
     source: Checkpoint | None = None  # None: random weights
 
 
-def read_resume_state(target: Checkpoint) -> dict[str, Any] | None:
+def read_resume_state(target: Result) -> dict[str, Any] | None:
     """The state of an interrupted run. A finished run leaves none."""
     if not target.resume_path.exists():
         return None
@@ -31,14 +32,18 @@ def read_resume_state(target: Checkpoint) -> dict[str, Any] | None:
     return state
 
 
-def find_start(options: FinetuneOptions) -> tuple[Checkpoint, Stage]:
-    """The weights to load, and the stage that leads from them to --save_as."""
+def find_source(options: FinetuneOptions) -> Checkpoint:
     source = Checkpoint.find(options.save_dir, options.model_name, options.init_from)
-    target = source.as_role(options.save_as)
+    if options.tokenizer_path and Tokenizer.load(options.tokenizer_path).fingerprint != source.tokenizer().fingerprint:
+        raise UserError(f"{source.name} was trained with another tokenizer, and keeps it. Leave out --tokenizer_path")
+    return source
+
+
+def find_start(options: FinetuneOptions, save_as: str) -> tuple[Checkpoint, Stage]:
+    """The weights to load, and the stage that leads from them to the role `save_as`."""
+    source = find_source(options)
+    target = source.as_role(save_as)
     if source.is_rewritten_by(target) and (state := read_resume_state(target)) and state["source_dir"]:
         # A role trained onto itself, and interrupted: its file is half-trained, and the real start was set aside.
         source = replace(source, save_dir=source.save_dir / state["source_dir"])
-    tokenizer = source.tokenizer()
-    if options.tokenizer_path and Tokenizer.load(options.tokenizer_path).fingerprint != tokenizer.fingerprint:
-        raise UserError(f"{source.name} was trained with another tokenizer, and keeps it. Leave out --tokenizer_path")
-    return source, Stage(target, tokenizer, source)
+    return source, Stage(target, source.tokenizer(), source)

@@ -1,0 +1,1 @@
+"""Parameter-efficient fine-tuning, written by hand: one file a method."""

@@ -1,0 +1,36 @@
+"""P-tuning (Liu et al., 2021): prompt tuning, with a small encoder between the trained embeddings and the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xihe.adapters.prompt import Prompted
+from xihe.adapters.virtual import VirtualTokens
+from xihe.cli import option
+from xihe.interfaces import LanguageModel
+from xihe.tokenizer import Tokenizer
+
+
+class EncodedPrompt(Prompted):
+    def __init__(self, base: Any, first_tokens: Tensor, width: int) -> None:
+        super().__init__(base, first_tokens)
+        hidden = self.embeddings.size(1)
+        self.lstm = nn.LSTM(hidden, width, bidirectional=True)  # lets each virtual token depend on the others
+        output = nn.Linear(width, hidden, bias=False)
+        nn.init.zeros_(output.weight)  # the encoder adds to the embeddings, and at first adds nothing
+        self.mlp = nn.Sequential(nn.Linear(2 * width, width), nn.ReLU(), output)
+
+    def prompt(self) -> Tensor:
+        with torch.autocast(self.embeddings.device.type, enabled=False):  # it is tiny, and LSTMs lack bf16 kernels
+            return self.embeddings + self.mlp(self.lstm(self.embeddings)[0])
+
+
+@dataclass(kw_only=True)
+class PTuning(VirtualTokens):
+    title = "PTuning"
+    encoder_hidden_size: int = option(128, "width of the prompt's encoder", at_least=1, at_most=4096)
+
+    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+        return EncodedPrompt(model, self.first_tokens(tokenizer), self.encoder_hidden_size)

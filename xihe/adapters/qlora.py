@@ -1,0 +1,91 @@
+"""QLoRA (Dettmers et al., 2023): LoRA on a base whose projections are stored in 4.13 bits a weight.
+
+Each block of 64 weights is divided by its largest magnitude, and each weight then becomes the nearest of 16
+levels, two to a byte. The blocks' scales are quantised in the same way, to 8 bits: the "double" quantisation.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from xihe.adapters.lora import LoRA
+from xihe.adapters.projections import PROJECTIONS, project, wrap
+from xihe.interfaces import LanguageModel
+from xihe.tokenizer import Tokenizer
+
+WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
+
+# NF4: quantiles of a normal distribution, scaled to [-1, 1], with an exact zero. From the paper's appendix.
+NF4_LEVELS = torch.tensor(
+    [
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ]
+)
+# A tiny float for the scales: seven decades, the smallest with one level and each next with twice as many.
+_MAGNITUDES = torch.cat([10.0 ** (e - 6) * (0.1 + 0.9 * (torch.arange(2**e) + 0.5) / 2**e) for e in range(7)])
+SCALE_LEVELS = torch.cat([-_MAGNITUDES.flip(0), torch.zeros(1), _MAGNITUDES, torch.ones(1)])
+
+
+def quantize(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Each value's nearest level, [blocks, block], and each block's scale, [blocks, 1]. Zeros fill the last block."""
+    blocks = F.pad(values.flatten(), (0, -values.numel() % block)).view(-1, block)
+    scales = blocks.abs().amax(dim=1, keepdim=True)
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    return torch.bucketize(blocks * (1 / scales.clamp(min=1e-38)), midpoints, out_int32=True).byte(), scales
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)  # not a buffer, which DDP would send again at every update
+
+
+class NF4Projection(nn.Module):
+    stays_eager = True  # torch.compile would notice the repeated work, and keep the full matrix after all
+
+    def __init__(self, base: Any) -> None:
+        super().__init__()
+        self.shape = base.weight.shape
+        codes, scales = quantize(base.weight, NF4_LEVELS, WEIGHT_BLOCK)
+        mean = scales.double().mean().float()  # the scales are all positive; centred, they use both signs
+        scale_codes, scale_scales = quantize(scales - mean, SCALE_LEVELS, SCALE_BLOCK)
+        self.codes = _frozen(codes[:, 0::2] << 4 | codes[:, 1::2])  # [blocks, 32]
+        self.scale_codes, self.scale_scales, self.mean = _frozen(scale_codes), _frozen(scale_scales), _frozen(mean)
+        self.pair_levels = _frozen(torch.cartesian_prod(NF4_LEVELS, NF4_LEVELS))  # [256, 2] what each byte stands for
+        self.scale_levels = _frozen(SCALE_LEVELS.clone())
+
+    @property
+    def weight(self) -> Tensor:
+        """The full matrix, made anew each time and never kept."""
+        scales = (self.scale_levels[self.scale_codes.int()] * self.scale_scales + self.mean).view(-1, 1)
+        blocks = F.embedding(self.codes.int(), self.pair_levels).flatten(1).mul_(scales[: len(self.codes)])
+        return blocks.flatten()[: self.shape.numel()].view(self.shape)
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        return _ProjectWithoutKeeping.apply(x, self, ends)
+
+
+class _ProjectWithoutKeeping(torch.autograd.Function):
+    """Autograd would hold every layer's full matrix until backward. This dequantises it a second time instead."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: NF4Projection, ends: Tensor | None) -> Tensor:
+        context.layer, context.ends = layer, ends
+        return project(x, layer.weight, ends)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return project(gradient.contiguous(), context.layer.weight.to(gradient.dtype).mT, context.ends), None, None
+
+
+@dataclass(kw_only=True)
+class QLoRA(LoRA):
+    title = "QLoRA"
+
+    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+        wrap(model, PROJECTIONS, NF4Projection)  # embeddings, norms and routers stay in fp32
+        return super().attach(model, tokenizer)

@@ -1,0 +1,1 @@
+"""Other people's models, through transformers and peft. Nothing here is imported by the native stages."""

@@ -1,0 +1,130 @@
+"""Loading a Hugging Face model, from a folder or the hub, with or without a peft adapter."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import Tensor, nn
+
+from xihe.console import is_main_process
+from xihe.devices import choose_dtype
+from xihe.errors import UserError
+from xihe.files import file_fingerprint, fingerprint, read_json
+from xihe.hf.template import TemplateTokenizer
+
+NOTES = "xihe.json"  # in an adapter's folder: what peft does not record about its base
+NOTES_VERSION = 1
+
+
+if Version(transformers.__version__) < Version("5.27"):
+    raise UserError(
+        'this needs transformers 5.27 or newer. Install it with: python -m pip install "transformers>=5.27"'
+    )
+
+
+@contextmanager
+def _opening(name: str) -> Iterator[None]:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # each backend has its own kinds
+        reason = " ".join(str(error).split())[:400]
+        raise UserError(f"{name} cannot be loaded from a folder or the Hugging Face hub: {reason}") from None
+
+
+def load_tokenizer(name: str) -> TemplateTokenizer:
+    with _opening(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        has_own = transformers.utils.has_file(name, "generation_config.json")
+        settings = transformers.GenerationConfig.from_pretrained(name) if has_own else config
+        ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+        return TemplateTokenizer(tokenizer, sorted({*ends, tokenizer.eos_token_id} - {None}))
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Any:
+    if (Path(name) / "adapter_config.json").exists():
+        raise UserError(f"{name} is an adapter, but a whole model is needed here. Name its base")
+    if not is_main_process() or not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    quantized = {}
+    if four_bit:
+        import bitsandbytes  # noqa: F401  # so that its absence is reported as any other
+
+        quantized["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    with _opening(name):
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, device_map=str(device), trust_remote_code=False, output_loading_info=True, **quantized
+        )
+    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers
+        raise UserError(f"{name} is incomplete: it lacks {missing[0]}")
+    for layer in model.modules():
+        # On some CPUs, bitsandbytes would repack a layer for bf16 inference at its first validation, and for good.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
+
+
+def base_fingerprint(name: str) -> str | None:
+    """Of a folder's weights. The hub keeps track of its own."""
+    files = sorted(path for path in Path(name).glob("*") if path.suffix in (".safetensors", ".bin"))
+    return fingerprint(*map(file_fingerprint, files)) if files else None
+
+
+class ForeignDecoder:
+    """Lets xihe/inference decode one sequence with a transformers or peft model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval()
+        self.context: int = min(getattr(model.config, "max_position_embeddings", 2048), 32768)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self.model.parameters()
+
+    def new_cache(self, rows: int, capacity: int) -> dict[str, Any]:
+        assert rows == 1
+        return {}
+
+    def __call__(self, input_ids: Tensor, lengths: Sequence[int], cache: dict[str, Any], logits_at: Tensor) -> Any:
+        # peft puts its virtual tokens before whatever it is given, so only the first call goes through it.
+        model = self.model.get_base_model() if cache and hasattr(self.model, "get_base_model") else self.model
+        output = model(input_ids=input_ids[None], use_cache=True, **cache)
+        cache["cache"] = output.cache
+        return SimpleNamespace(logits=output.logits[0, -1:])
+
+
+def open_for_chat(name: str, adapter: Path | None, device: torch.device) -> tuple[ForeignDecoder, TemplateTokenizer]:
+    """`name` is a model, or an adapter's folder, which names its base."""
+    if adapter is None and (Path(name) / "adapter_config.json").exists():
+        adapter = Path(name)
+        with _opening(name):
+            name = read_json(adapter / "adapter_config.json")["base_model_name_or_path"]
+    if adapter and not (adapter / "adapter_config.json").exists():
+        raise UserError(f"{adapter} is not a peft adapter's folder. A .pth adapter goes with --save_dir instead")
+    notes = read_json(adapter / NOTES) if adapter and (adapter / NOTES).exists() else {}
+    if notes.get("format_version", NOTES_VERSION) != NOTES_VERSION:
+        raise UserError(f"{adapter} was written by a newer Xihe")
+    if notes.get("base_fingerprint") not in (None, base_fingerprint(name) if notes else None):
+        raise UserError(
+            f"{name} does not hold the weights that {adapter} was trained on. An earlier export is in out/replaced/.\n"
+            f"Use: --model_path THE_RIGHT_BASE --adapter_path {adapter}"
+        )
+    tokenizer = load_tokenizer(name)
+    model = load_model(name, device, choose_dtype("auto", device), notes.get("four_bit", False))
+    if adapter:
+        from peft import PeftModel
+
+        with _opening(str(adapter)):
+            model = PeftModel.from_pretrained(model, adapter, torch_device=str(device))
+    return ForeignDecoder(model), tokenizer

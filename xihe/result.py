@@ -1,0 +1,179 @@
+"""What a run writes, be it a role or an adapter: its file names, its lock, and how it makes way for a new one."""
+
+import re
+import shutil
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from filelock import BaseFileLock, FileLock, Timeout
+from torch import Tensor
+
+from xihe.console import log
+from xihe.errors import UserError
+from xihe.files import atomic_write
+from xihe.tokenizer import Tokenizer
+
+BEST = "-best"
+
+
+@dataclass(frozen=True)
+class RoleFacts:
+    """What one role or adapter of a model may have differently from the others."""
+
+    chat: bool  # answers chats, or continues text
+    max_seq_len: int  # the length it was trained at
+    rope_theta: float
+
+
+class Description(NamedTuple):
+    """All that is needed, beside a native model's weights, to use them."""
+
+    config: dict[str, Any]
+    tokenizer: Tokenizer
+    facts: RoleFacts
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"{path} is damaged, or is not a Xihe file ({type(error).__name__})") from None
+
+
+def save_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        torch.save(tensors, file)
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise UserError(f"{name!r} cannot name a model, role or adapter: use up to 64 letters, digits, _ . and -")
+
+
+def new_replaced_folder(save_dir: Path) -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for attempt in count():
+        folder = save_dir / "replaced" / (f"{stamp}-{attempt}" if attempt else stamp)
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def acquire(lock_path: Path, guarded: Path) -> BaseFileLock:
+    """The system frees the lock however the process ends."""
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"another run is writing {guarded}. Wait for it, or use another name") from None
+    return lock
+
+
+@dataclass(frozen=True)
+class Result(ABC):
+    save_dir: Path
+    name: str  # the model: one shape and one tokenizer
+    role: str  # one set of weights for it, such as Instruct or LoRA-Poems
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}-{self.role}"
+
+    @property
+    def _role_path(self) -> Path:
+        return self.save_dir / f"{self.label}.pth"
+
+    @property
+    def _adapter_path(self) -> Path:
+        return self.save_dir / self.role.partition("-")[0].lower() / f"{self.label}.pth"
+
+    @property
+    @abstractmethod
+    def weights_path(self) -> Path: ...
+
+    @property
+    def best_path(self) -> Path:
+        return self.weights_path.with_name(f"{self.label}{BEST}.pth")
+
+    @property
+    def run_dir(self) -> Path:
+        return self.save_dir / "runs" / self.label
+
+    @property
+    def resume_path(self) -> Path:
+        return self.run_dir / "resume.pt"
+
+    @property
+    def _earlier_run_dir(self) -> Path:
+        return self.run_dir.with_name(f".{self.label}.earlier")
+
+    @abstractmethod
+    def write(self, path: Path, weights: dict[str, Tensor], description: Any) -> None:
+        """Store `weights` at `weights_path` or `best_path`, with the `description` that loading them needs."""
+
+    def _name_is_reserved(self) -> bool:
+        """A role and an adapter of one name would share a run folder."""
+        others = {self._role_path, self._adapter_path} - {self.weights_path}
+        return self.role.endswith(BEST) or ("-" in self.role and any(path.exists() for path in others))
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold this name for one run."""
+        check_name(self.name)
+        check_name(self.role)
+        if self._name_is_reserved():
+            raise UserError(f"the name {self.label} is reserved for other weights. Choose another")
+        lock = self._acquire()
+        try:
+            self._restore_run_dir()  # after a kill
+            yield
+        finally:
+            self._restore_run_dir()
+            lock.release()
+
+    def _acquire(self) -> BaseFileLock:
+        return acquire(self.run_dir.with_name(f".{self.label}.lock"), self.weights_path)
+
+    def begin_afresh(self, description: Any) -> None:
+        """Make room for a new run's record. An earlier result stays in place, and usable, until `set_aside`."""
+        if self.run_dir.exists() and (self.weights_path.exists() or self.resume_path.exists()):
+            self.run_dir.rename(self._earlier_run_dir)
+        shutil.rmtree(self.run_dir, ignore_errors=True)
+        self.run_dir.mkdir(parents=True)
+
+    def _restore_run_dir(self) -> None:
+        """Undo `begin_afresh` for a run that saved nothing, so that the record matches the weights again."""
+        if self._earlier_run_dir.exists():
+            shutil.rmtree(self.run_dir, ignore_errors=True)
+            self._earlier_run_dir.rename(self.run_dir)
+
+    def set_aside(self, description: Any) -> Path | None:
+        """Move what a new result would overwrite into a new folder under replaced/, and return that."""
+        if not any(path.exists() for path in (self.weights_path, self.best_path, self._earlier_run_dir)):
+            return None
+        folder = self._new_home()
+        self._move_to(folder, self._earlier_run_dir)
+        log(f"Moved the earlier {self.label} to {folder}")
+        return folder
+
+    def _new_home(self) -> Path:
+        return new_replaced_folder(self.save_dir)
+
+    def _move_to(self, folder: Path, run_dir: Path) -> None:
+        new = replace(self, save_dir=folder)
+        moves = {self.weights_path: new.weights_path, self.best_path: new.best_path, run_dir: new.run_dir}
+        for source, destination in moves.items():
+            if source.exists():
+                destination.parent.mkdir(exist_ok=True)
+                shutil.move(source, destination)

@@ -1,0 +1,32 @@
+"""The weights that a run trains: all of a model's, or only its adapter's."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+from xihe.interfaces import LanguageModel
+
+
+def trained_weights(model: LanguageModel) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@torch.no_grad()
+def load_trained_weights(model: LanguageModel, saved: dict[str, Tensor]) -> None:
+    """Strictly: a missing, extra or misshapen tensor is a ValueError."""
+    weights = trained_weights(model)
+    wanted, given = ({(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (weights, saved))
+    if wanted != given:
+        raise ValueError(f"{min(wanted ^ given)[0]} is missing, extra or of another shape")
+    for name, weight in weights.items():
+        weight.copy_(saved[name])
+
+
+def weights_fingerprint(weights: dict[str, Tensor]) -> str:
+    """Of the values, not of a file, so that it outlives any change in how they are stored."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode())
+        digest.update(weights[name].detach().float().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
