@@ -9,7 +9,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from dataset import Dataset
+from dataset import Dataset, Pairs, load_data
+from xihe.batch import Sample
 from xihe.cli import option, run
 from xihe.console import printable
 from xihe.data.options import DataOptions
@@ -18,14 +19,16 @@ from xihe.tokenizer import Tokenizer
 
 @dataclass(kw_only=True)
 class Options(DataOptions):
-    max_seq_len: int = option(512, "tokens per sample", at_least=1, at_most=32768)
+    max_seq_len: int = option(512, "tokens per sample; dpo.py's default is 1024", at_least=1, at_most=32768)
     tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in)")
     show: int = option(0, "print the first N samples, with their targets in green or between ⟦ and ⟧", at_least=0)
     json: bool = option(False, "print one JSON object")
 
 
-def statistics(data: Dataset) -> dict[str, Any]:
-    lengths = np.concatenate([file.records["length"] for file in data.files])
+def statistics(data: Dataset | Pairs) -> dict[str, Any]:
+    lengths = np.concatenate(
+        [file.records["length"] for file in (data.chosen if isinstance(data, Pairs) else data).files]
+    )
     marks = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest").tolist()
     return data.summary() | {
         "duplicates": len(data) - len(np.unique(data.samples["digest"])),
@@ -44,14 +47,17 @@ def print_report(facts: dict[str, Any], max_seq_len: int) -> None:
         "skipped": "rows could not be read",
         "duplicates": "samples repeat an earlier one",
     }
+    if facts["kind"] == "pair":
+        notes["dropped"] = f"pairs: {facts['too_long']:,} longer than --max_seq_len, {facts['identical']:,} identical"
     print(f"{'kind':<18}{facts['kind']:>12}")
     for key, note in notes.items():
         print(f"{key.replace('_', ' '):<18}{facts[key]:>12,}  {note}")
     print("tokens per row:", ", ".join(f"{name} {value:,}" for name, value in facts["row_lengths"].items()))
 
 
-def print_sample(tokens: np.ndarray, is_target: np.ndarray, tokenizer: Tokenizer, file: TextIO) -> None:
+def print_sample(sample: Sample, tokenizer: Tokenizer, file: TextIO) -> None:
     on, off = ("\033[1;32m", "\033[0m") if file.isatty() and not os.environ.get("NO_COLOR") else ("⟦", "⟧")
+    tokens, is_target = sample
     text, inside = "", False
     for piece, target in zip(tokenizer.stream(tokens.tolist(), show_control=True), is_target, strict=True):
         text += ("" if target == inside else on if target else off) + printable(piece)
@@ -61,15 +67,20 @@ def print_sample(tokens: np.ndarray, is_target: np.ndarray, tokenizer: Tokenizer
 
 def main(options: Options) -> None:
     tokenizer = Tokenizer.load(options.tokenizer_path)
-    data = Dataset.load(options.data_path, tokenizer, options.max_seq_len, skip_bad_rows=options.skip_bad_rows)
+    data = load_data(options.data_path, tokenizer, options.max_seq_len, skip_bad_rows=options.skip_bad_rows)
     if options.json:
         print(json.dumps(statistics(data)))
     else:
         print_report(statistics(data), options.max_seq_len)
     file = sys.stderr if options.json else sys.stdout
+    sides = {" chosen": data.chosen, " rejected": data.rejected} if isinstance(data, Pairs) else {"": data}
     for index in range(min(options.show, len(data))):
-        print(f"\n--- sample {index + 1}{' (truncated)' if data.samples['truncated'][index] else ''} ---", file=file)
-        print_sample(*data[index], tokenizer, file)
+        for name, side in sides.items():
+            print(
+                f"\n--- sample {index + 1}{name}{' (truncated)' * side.samples['truncated'][index].item()} ---",
+                file=file,
+            )
+            print_sample(side[index], tokenizer, file)
 
 
 if __name__ == "__main__":

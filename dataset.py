@@ -1,18 +1,19 @@
 """From tokenized records to samples, targets and batches.
 
-A sample is a span of n + 1 tokens: the model reads the first n and predicts the last n. That one
-shift happens in `Dataset.batch` and nowhere else. xihe/data/chatml.py says which tokens are targets.
+A sample is a span of n + 1 tokens: the model reads the first n and predicts the last n.
+xihe/data/chatml.py says which tokens are targets, and xihe/batch.py lays samples end to end.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from xihe.batch import Batch, PairBatch, Sample
 from xihe.console import log
 from xihe.data.cache import TokenFile, digest
 from xihe.data.jsonfile import find_files
@@ -20,7 +21,6 @@ from xihe.data.layouts import Kind
 from xihe.data.split import hold_out
 from xihe.errors import UserError
 from xihe.files import file_fingerprint, fingerprint
-from xihe.interfaces import Batch
 from xihe.tokenizer import AnyTokenizer
 from xihe.training.options import RunOptions
 
@@ -52,7 +52,7 @@ def cut_chat(is_target: np.ndarray, max_seq_len: int) -> list[Span]:
 
 def cut_records(file: TokenFile, max_seq_len: int) -> Iterator[tuple[Any, ...]]:
     """The rows of a file's SAMPLE table."""
-    cut = cut_chat if file.kind == "chat" else cut_document
+    cut = cut_document if file.kind == "text" else cut_chat
     for record in file.records:
         start, size, origin = record.item()
         for offset, length, truncated in cut(file.is_target[start : start + size], max_seq_len) or [(0, 0, False)]:
@@ -69,55 +69,38 @@ class Dataset:
     files: list[TokenFile]
     samples: np.ndarray  # SAMPLE
     file_of: np.ndarray  # each sample's index into `files`
-    dropped: int  # records with no target
+    dropped: int = 0  # records with no target
 
     @classmethod
-    def load(
-        cls,
-        paths: Sequence[str],
-        tokenizer: AnyTokenizer,
-        max_seq_len: int,
-        kind: Kind | None = None,
-        skip_bad_rows: bool = False,
-    ) -> "Dataset":
-        files = [TokenFile(path, tokenizer, skip_bad_rows) for path in find_files(paths)]
-        kind = _common_kind(files, kind)
+    def cut(cls, kind: Kind, files: list[TokenFile], max_seq_len: int) -> "Dataset":
+        """Records with no target are still in it, as samples of no targets."""
         key = f"samples-{max_seq_len}-{file_fingerprint(Path(__file__))}"
         tables = [file.derived(key, SAMPLE, partial(cut_records, file, max_seq_len)) for file in files]
-        samples = np.concatenate(tables)
         file_of = np.repeat(np.arange(len(files), dtype=np.int32), [len(table) for table in tables])
-        usable = samples["targets"] > 0
-        if not usable.any():
-            cause = f"no answer begins within --max_seq_len {max_seq_len} tokens. Raise it"
-            raise UserError(f"{', '.join(paths)}: {cause if kind == 'chat' else 'every text is empty'}")
-        return cls(kind, files, samples[usable], file_of[usable], dropped=int((~usable).sum()))
+        return cls(kind, files, np.concatenate(tables), file_of)
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def __getitem__(self, index: int) -> Sample:
         """A sample's n + 1 tokens, and which of them are targets. The first never is."""
         file, sample = self.files[self.file_of[index]], self.samples[index]
         span = slice(sample["start"], sample["start"] + sample["length"] + 1)
         return file.tokens[span].astype(np.int64), np.concatenate([[False], file.is_target[span][1:]])
 
+    def record_of(self, index: int) -> tuple[int, int]:
+        """Which file a sample is from, and which record of it."""
+        file = int(self.file_of[index])
+        return file, int(np.searchsorted(self.files[file].records["start"], self.samples["start"][index], "right")) - 1
+
     def batch(self, indices: Sequence[int]) -> Batch:
         # Sorted by length, so that samples of equal length share one attention call.
-        rows = sorted((self[index] for index in indices), key=lambda row: len(row[0]))
-        inputs = np.concatenate([tokens[:-1] for tokens, _ in rows])
-        following = np.concatenate([tokens[1:] for tokens, _ in rows])
-        target_at = np.flatnonzero(np.concatenate([is_target[1:] for _, is_target in rows]))
-        return Batch(
-            input_ids=torch.from_numpy(inputs),
-            lengths=[len(tokens) - 1 for tokens, _ in rows],
-            target_at=torch.from_numpy(target_at),
-            targets=torch.from_numpy(following[target_at]),
-        )
+        return Batch.pack(sorted((self[index] for index in indices), key=lambda sample: len(sample[0])))
 
     def count(self, indices: Sequence[int]) -> int:
         return int(self.samples["targets"][list(indices)].sum())
 
-    def select(self, mask: np.ndarray) -> "Dataset":
+    def select(self, mask: np.ndarray | slice) -> "Dataset":
         return replace(self, samples=self.samples[mask], file_of=self.file_of[mask])
 
     def summary(self) -> dict[str, Any]:
@@ -141,8 +124,94 @@ class Dataset:
         ).format_map(self.summary())
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """Preference pairs. Each side is a whole chat whose last answer is its only target."""
+
+    kind: ClassVar[Kind] = "pair"
+    chosen: Dataset
+    rejected: Dataset
+    reference: torch.Tensor  # [2, pairs] each answer's log-probability under the reference model, once scored
+    too_long: int
+    identical: int
+
+    @classmethod
+    def of(cls, sides: Dataset) -> "Pairs":
+        """A cut answer would be judged by its opening alone, and equal sides teach nothing, so both are dropped."""
+        chosen, rejected = sides.select(slice(0, None, 2)), sides.select(slice(1, None, 2))
+        fits = ((sides.samples["targets"] > 0) & ~sides.samples["truncated"]).reshape(-1, 2).all(axis=1)
+        differ = chosen.samples["digest"] != rejected.samples["digest"]
+        pairs = cls(chosen, rejected, torch.zeros(2, len(fits)), int((~fits).sum()), int((fits & ~differ).sum()))
+        return pairs.select(fits & differ)
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @property
+    def samples(self) -> np.ndarray:
+        """Both sides as one: their sizes added, their hashes mixed."""
+        both, other = self.chosen.samples.copy(), self.rejected.samples
+        both["length"] += other["length"]
+        both["targets"] += other["targets"]
+        both["digest"] ^= other["digest"] >> 1  # shifted, so that swapping the sides makes another pair
+        return both
+
+    def batch(self, indices: Sequence[int]) -> PairBatch:
+        samples = [side[index] for side in (self.chosen, self.rejected) for index in indices]
+        answer_lengths = [int(is_target.sum()) for _, is_target in samples]
+        return PairBatch.pack(samples, answer_lengths=answer_lengths, reference=self.reference[:, list(indices)])
+
+    def count(self, indices: Sequence[int]) -> int:
+        return len(indices)
+
+    def select(self, mask: np.ndarray) -> "Pairs":
+        chosen, rejected = self.chosen.select(mask), self.rejected.select(mask)
+        return replace(self, chosen=chosen, rejected=rejected, reference=self.reference[:, mask])
+
+    def summary(self) -> dict[str, Any]:
+        counts = replace(self.chosen, samples=self.samples).summary()
+        dropped = {"dropped": self.too_long + self.identical, "too_long": self.too_long, "identical": self.identical}
+        return counts | {"rows": counts["rows"] // 2} | dropped
+
+    def describe(self) -> str:
+        return (
+            "{rows:,} rows -> {samples:,} pairs, {tokens:,} tokens ({supervised_tokens:,} in answers); dropped "
+            "{too_long:,} longer than --max_seq_len and {identical:,} with identical sides; "
+            "{skipped:,} bad rows skipped"
+        ).format_map(self.summary())
+
+
+def load_data(
+    paths: Sequence[str],
+    tokenizer: AnyTokenizer,
+    max_seq_len: int,
+    kind: Kind | None = None,
+    skip_bad_rows: bool = False,
+) -> Any:
+    """A Dataset or Pairs, as the files hold. They must all be of one kind, and of `kind` if that is given."""
+    files = [TokenFile(path, tokenizer, skip_bad_rows) for path in find_files(paths)]
+    everything = Dataset.cut(_common_kind(files, kind), files, max_seq_len)
+    usable = everything.samples["targets"] > 0
+    data: Dataset | Pairs
+    if everything.kind == "pair":
+        data = Pairs.of(everything)
+        cause = (
+            f"{data.too_long:,} pairs exceed --max_seq_len {max_seq_len} and {data.identical:,} have identical sides"
+        )
+    else:
+        data = replace(everything.select(usable), dropped=int((~usable).sum()))
+        cause = f"no answer begins within --max_seq_len {max_seq_len} tokens. Raise it"
+    if not len(data):
+        raise UserError(f"{', '.join(paths)}: {'every text is empty' if data.kind == 'text' else cause}")
+    return data
+
+
 def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
-    uses = {"text": "documents (for pretrain.py and cpt.py)", "chat": "chats (for full_sft.py)"}
+    uses = {
+        "text": "documents (for pretrain.py and cpt.py)",
+        "chat": "chats (for full_sft.py)",
+        "pair": "preference pairs (for dpo.py)",
+    }
     for file in files:
         if file.kind is None and not file.skipped.count:
             raise UserError(f"{file.path} holds no rows")
@@ -154,11 +223,11 @@ def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
     return wanted
 
 
-def train_and_validation(kind: Kind, tokenizer: AnyTokenizer, options: RunOptions) -> tuple[Dataset, Dataset]:
+def train_and_validation(kind: Kind, tokenizer: AnyTokenizer, options: RunOptions) -> tuple[Any, Any]:
     """A stage's data. The validation set may be empty."""
 
-    def load(paths: list[str], label: str) -> Dataset:
-        data = Dataset.load(paths, tokenizer, options.max_seq_len, kind, options.skip_bad_rows)
+    def load(paths: list[str], label: str) -> Any:
+        data = load_data(paths, tokenizer, options.max_seq_len, kind, options.skip_bad_rows)
         log(f"{label}: {data.describe()}")
         return data
 

@@ -314,12 +314,14 @@ class XiheForCausalLM(nn.Module):
         logits_at: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         prefix_kv: Tensor | None = None,
+        head: bool = True,
     ) -> Output:
         """Take [T] tokens with each sample's length, or a plain [B, L] batch; logits come in the same shape.
 
         logits_at: indices into the T tokens; logits are computed for those alone.
         inputs_embeds: vectors in place of `input_ids`.
         prefix_kv: [layers, 2, kv heads, P, D] keys and values that stand before every sample.
+        head: False stops one product short of the logits, at the last hidden states.
         """
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         shape, x = x.shape[:-1], x.flatten(0, -2)
@@ -336,7 +338,7 @@ class XiheForCausalLM(nn.Module):
             balances.append(balance)
 
         x = x.unflatten(0, shape) if logits_at is None else x.index_select(0, logits_at)
-        logits = F.linear(self.norm(x), self.embed_tokens.weight)
+        logits = F.linear(self.norm(x), self.embed_tokens.weight) if head else self.norm(x)
         return Output(logits, torch.stack(balances).mean(dim=0) if self.config.use_moe else None)
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:

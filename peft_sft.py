@@ -10,6 +10,7 @@ from xihe.cli import REQUIRED, option, run
 from xihe.devices import choose_device, choose_dtype
 from xihe.errors import UserError
 from xihe.hf.methods import RATES, MethodOptions, adapt
+from xihe.training.objective import next_token_loss
 from xihe.training.options import RunOptions
 
 
@@ -33,20 +34,18 @@ def main(options: Options) -> None:
 
     from xihe.hf.folder import PeftFolder, short_name
     from xihe.hf.models import base_fingerprint, load_model, load_tokenizer
-    from xihe.hf.trainer import fit_with_trainer
+    from xihe.hf.trainer import fit_with_trainer, sft_trainer
 
     device, path, four_bit = choose_device(options.device), options.model_path, options.method == "qlora"
     dtype = choose_dtype(options.dtype, device)
     tokenizer = load_tokenizer(path)
-    if not tokenizer.has_template:
-        raise UserError(f"{path} has no chat template. Choose a chat model, such as its Instruct version")
     train, validation = train_and_validation("chat", tokenizer, options)
     base = load_model(path, device, dtype, four_bit)
     torch.manual_seed(options.seed)
     model = adapt(base, tokenizer.inner, options, path)
     target = PeftFolder(options.save_dir, short_name(path), f"PEFT-{options.adapter_name or options.method}", model)
     notes = {"four_bit": four_bit, "base_fingerprint": base_fingerprint(path)}
-    fit_with_trainer(model, train, validation, options, target, dtype, notes)
+    fit_with_trainer(sft_trainer(train), model, train, validation, next_token_loss, options, target, dtype, notes)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import convert_model
 import full_sft
 import pretrain
-from dataset import Dataset, train_and_validation
+from dataset import Dataset, load_data, train_and_validation
 from model import XiheForCausalLM
 from xihe import ROOT
 from xihe.checkpoint import Checkpoint
@@ -46,7 +46,7 @@ class Options(Flags):
 
 def stage_settings(paths: list[str], steps: int, options: Options, tokenizer: Tokenizer) -> dict[str, Any]:
     """Updates of a fixed number of tokens, so that the time does not depend on the data."""
-    data = Dataset.load(paths, tokenizer, MAX_SEQ_LEN, skip_bad_rows=options.skip_bad_rows)
+    data = load_data(paths, tokenizer, MAX_SEQ_LEN, skip_bad_rows=options.skip_bad_rows)
     batch_size = math.ceil(TOKENS_PER_UPDATE / data.samples["length"].mean())
     return {
         "data_path": paths,
@@ -164,9 +164,7 @@ def main(options: Options) -> None:
             show_ignorance(result)
     else:
         log("\n== Continuations (there are no chats to fine-tune on) ==")
-        prompt = continue_documents(
-            result, Dataset.load(documents, tokenizer, MAX_SEQ_LEN, None, options.skip_bad_rows)
-        )
+        prompt = continue_documents(result, load_data(documents, tokenizer, MAX_SEQ_LEN, None, options.skip_bad_rows))
 
     log("\n== Export ==")
     convert_model.main(convert_model.Options(save_dir=result.save_dir, model_name=result.name, role=result.role))

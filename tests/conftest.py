@@ -11,6 +11,7 @@ import pretrain
 from tests.support import CHATS, TINY, chat_rows, document_rows, write_rows
 from xihe.tokenizer import Tokenizer
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 

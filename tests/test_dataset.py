@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import check_data
-from dataset import Dataset, train_and_validation
+from dataset import load_data, train_and_validation
 from tests.support import chat_rows, document_rows, write_rows
 from xihe.cli import parse
 from xihe.data import cache
@@ -16,9 +16,7 @@ LONG = "word " * 100
 
 @pytest.fixture
 def load(tmp_path, tokenizer):
-    return lambda rows, length, **more: Dataset.load(
-        [write_rows(tmp_path / "d.jsonl", rows)], tokenizer, length, **more
-    )
+    return lambda rows, length, **more: load_data([write_rows(tmp_path / "d.jsonl", rows)], tokenizer, length, **more)
 
 
 @pytest.mark.parametrize("length", [1, 5, 12, 13, 14, 512])

@@ -135,7 +135,8 @@ class Checkpoint(Result):
             for run in self.run_dir.parent.glob(f"{glob.escape(self.name)}-*"):
                 other = self.as_role(run.name.removeprefix(f"{self.name}-"))
                 if other != self and other._owner() == self.name:
-                    other._acquire().release()
+                    with other._lock():
+                        pass
         super().begin_afresh(description)
 
     def _new_home(self) -> Path:

@@ -48,7 +48,7 @@ def _add_flag(parser: _Parser, flag: Field[Any], kind: Any) -> None:
     if get_origin(kind) in (UnionType, Union):
         (kind,) = set(get_args(kind)) - {NoneType}
     text = flag.metadata["help"].replace("%", "%%")
-    if flag.default not in (MISSING, None):
+    if flag.default not in (MISSING, None, ""):
         text += f" (default: {flag.default})"
     settings: dict[str, Any] = {"help": text, "default": argparse.SUPPRESS}
     if kind is bool:

@@ -1,24 +1,12 @@
 """What the machinery needs from the models and data sets that the scripts hand to it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-
-@dataclass(frozen=True)
-class Batch:
-    """Samples laid end to end, without padding."""
-
-    input_ids: Tensor  # [tokens]
-    lengths: list[int]  # of each sample
-    target_at: Tensor  # [targets] the positions whose next token is supervised
-    targets: Tensor  # [targets] those next tokens
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(self.input_ids.to(device), self.lengths, self.target_at.to(device), self.targets.to(device))
+from xihe.batch import Batch
 
 
 class Samples(Protocol):

@@ -5,14 +5,14 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from xihe.console import log
@@ -69,15 +69,16 @@ def new_replaced_folder(save_dir: Path) -> Path:
     return folder
 
 
-def acquire(lock_path: Path, guarded: Path) -> BaseFileLock:
+@contextmanager
+def locked(lock_path: Path, guarded: Path) -> Iterator[None]:
     """The system frees the lock however the process ends."""
     lock_path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(lock_path)
     try:
-        lock.acquire(blocking=False)
+        held = FileLock(lock_path).acquire(blocking=False)
     except Timeout:
         raise UserError(f"another run is writing {guarded}. Wait for it, or use another name") from None
-    return lock
+    with held:
+        yield
 
 
 @dataclass(frozen=True)
@@ -134,16 +135,15 @@ class Result(ABC):
         check_name(self.role)
         if self._name_is_reserved():
             raise UserError(f"the name {self.label} is reserved for other weights. Choose another")
-        lock = self._acquire()
-        try:
-            self._restore_run_dir()  # after a kill
-            yield
-        finally:
-            self._restore_run_dir()
-            lock.release()
+        with self._lock():
+            try:
+                self._restore_run_dir()  # after a kill
+                yield
+            finally:
+                self._restore_run_dir()
 
-    def _acquire(self) -> BaseFileLock:
-        return acquire(self.run_dir.with_name(f".{self.label}.lock"), self.weights_path)
+    def _lock(self) -> AbstractContextManager[None]:
+        return locked(self.run_dir.with_name(f".{self.label}.lock"), self.weights_path)
 
     def begin_afresh(self, description: Any) -> None:
         """Make room for a new run's record. An earlier result stays in place, and usable, until `set_aside`."""

@@ -11,7 +11,7 @@ import tokenizers
 
 from xihe import ROOT
 from xihe.data.chatml import ANSWER_HEADER, Control, Encoded, pieces
-from xihe.data.layouts import Chat, Record, Turn
+from xihe.data.layouts import Chat, Document, Record, Turn
 from xihe.errors import UserError
 from xihe.files import fingerprint
 
@@ -20,8 +20,8 @@ BUILT_IN = ROOT / "model"
 
 # The vocabulary spells bytes as characters: printable ones as themselves, the rest from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class AnyTokenizer(Protocol):
@@ -31,10 +31,14 @@ class AnyTokenizer(Protocol):
     vocab_size: int
     stop_ids: tuple[int, ...]
 
+    @property
+    def token_bytes(self) -> list[bytes]: ...
+    def token_map(self) -> dict[str, int]: ...
+
     def check(self, record: Record) -> None:
         """Raise BadRow for a record that cannot be encoded faithfully."""
 
-    def encode_records(self, records: Sequence[Record]) -> Iterator[Encoded]: ...
+    def encode_records(self, records: Sequence[Document | Chat]) -> Iterator[Encoded]: ...
     def chat_prompt(self, turns: Sequence[Turn]) -> list[int]: ...
     def text_prompt(self, text: str) -> list[int]: ...
     def stream(self, ids: Iterable[int]) -> Iterator[str]: ...
@@ -82,7 +86,7 @@ class Tokenizer:
     def check(self, record: Record) -> None:
         """ChatML can lay out every record."""
 
-    def encode_records(self, records: Sequence[Record]) -> Iterator[Encoded]:
+    def encode_records(self, records: Sequence[Document | Chat]) -> Iterator[Encoded]:
         laid_out = [list(pieces(record)) for record in records]
         texts = list({piece: None for record in laid_out for piece, _ in record if isinstance(piece, str)})
         tokens = dict(zip(texts, self.encode_many(texts), strict=True))
@@ -103,13 +107,16 @@ class Tokenizer:
         """The start of a document, to be continued."""
         return [self.end_of_text, *self.encode(text)]
 
+    def token_map(self) -> dict[str, int]:
+        return self._bpe.get_vocab()
+
     @cached_property
     def token_bytes(self) -> list[bytes]:
         """The text that each token stands for. Control tokens stand for none."""
         table = [b""] * self.vocab_size
-        for token, index in self._bpe.get_vocab().items():
+        for token, index in self.token_map().items():
             if index not in self._added:
-                table[index] = bytes(_BYTE_OF[character] for character in token)
+                table[index] = bytes(BYTE_OF[character] for character in token)
             elif not self._added[index].special:
                 table[index] = token.encode()
         return table

@@ -28,5 +28,5 @@ def weights_fingerprint(weights: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].detach().float().contiguous().numpy().data)
+        digest.update(weights[name].detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]

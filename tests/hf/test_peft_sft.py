@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import chat
 import peft_sft
-from dataset import Dataset
+from dataset import load_data
 from model import XiheForCausalLM
 from tests.support import CHATS, MOE, SMOL, as_flags, chat_rows, random_model, run, save_model, script, write_rows
 from xihe.errors import UserError
@@ -17,6 +17,7 @@ from xihe.evaluation.loss import mean_loss
 from xihe.export.folder import export
 from xihe.files import read_json
 from xihe.hf import trainer
+from xihe.hf.as_native import AsNative
 from xihe.hf.methods import RATES
 from xihe.hf.models import open_for_chat
 from xihe.inference.generate import generate
@@ -54,8 +55,8 @@ def test_each_method_learns_and_loads_again_for_chat(exports, tmp_path, chats, m
     assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.01
 
     decoder, tokenizer = open_for_chat(str(adapter), None, CPU)
-    data = Dataset.load([chats], tokenizer, 512)
-    assert mean_loss(decoder.model, data, trainer.next_token_loss, 3) == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
+    data = load_data([chats], tokenizer, 512)
+    assert mean_loss(AsNative(decoder.model), data, next_token_loss, 3) == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
     (reply,) = generate(decoder, [data[0][0][:9].tolist()], Decoding(temperature=0, max_new_tokens=6), [])
     uncached = decoder.model(input_ids=torch.tensor([reply.prompt + reply.tokens[:-1]])).logits
     assert uncached[0, -6:].argmax(-1).tolist() == reply.tokens
@@ -65,7 +66,7 @@ def test_each_method_learns_and_loads_again_for_chat(exports, tmp_path, chats, m
 def test_labels_are_shifted_once_and_no_target_is_lost(tuned, exported, tmp_path, tokenizer, max_seq_len):
     data = write_rows(tmp_path / "new.jsonl", chat_rows([(question, "Paris, 蓝色。") for question, _ in CHATS]))
     _, rows = tune(tmp_path, exported, data, batch_size=3, accumulation_steps=3, max_seq_len=max_seq_len)
-    samples = Dataset.load([data], tokenizer, max_seq_len)
+    samples = load_data([data], tokenizer, max_seq_len)
     native = mean_loss(tuned.load(XiheForCausalLM.from_state), samples, next_token_loss, 8)
     assert [row["loss"] for row in rows] == [pytest.approx(native, rel=1e-5)]
     assert rows[0]["tokens"] == samples.summary()["tokens"]

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
-from dataset import Dataset
+from dataset import load_data
 from tests.support import CHATS, SMOL, chat_rows, write_rows
 from xihe.data.layouts import BadRow, Chat, Turn
 from xihe.errors import UserError
@@ -91,8 +91,8 @@ def test_a_chat_that_the_template_refuses_is_reported_by_line(tmp_path):
     rows = chat_rows([("Hi", "A")] * 2)
     path = write_rows(tmp_path / "chats.jsonl", [rows[0], rows[1] | {"system": "ok"}])
     with pytest.raises(UserError, match=r"line 2: .*no systems"):
-        Dataset.load([path], tokenizer, 64)
-    assert len(Dataset.load([path], tokenizer, 64, skip_bad_rows=True)) == 1
+        load_data([path], tokenizer, 64)
+    assert len(load_data([path], tokenizer, 64, skip_bad_rows=True)) == 1
 
 
 def test_streaming_never_shows_half_a_character(smol):

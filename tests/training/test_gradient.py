@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from dataset import Dataset
+from dataset import load_data
 from tests.support import MOE, chat_rows, random_model, run, script, write_rows
 from xihe.tokenizer import Tokenizer
 from xihe.training.gradient import Accumulator, updates
@@ -22,7 +22,7 @@ ALPHA = 0.5  # large, so that a wrongly weighted balance loss shows
 
 
 def setting(path, kind):
-    return random_model(vocab_size=6400, **KINDS[kind]), Dataset.load([path], Tokenizer.load(), 128)
+    return random_model(vocab_size=6400, **KINDS[kind]), load_data([path], Tokenizer.load(), 128)
 
 
 def gradients(path, kind, batch_size, accumulation, ranks):

@@ -29,19 +29,23 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
+def code_fingerprint(*things: Any) -> str:
+    """Of the files that define these classes and functions."""
+    return fingerprint(*(file_fingerprint(Path(inspect.getfile(thing))) for thing in things))
+
+
 def _mapped(path: Path, dtype: Any) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
 class TokenFile:
-    """A data file's `tokens`, which of them are targets, and where its `records` lie among them."""
+    """A data file's `tokens`, which of them are targets, and where its `records` lie. A pair is two records."""
 
     def __init__(self, path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool) -> None:
         self.path = path
         self.fingerprint = file_fingerprint(path)
         # The reader's own code is part of the key, so an upgrade can never be served stale tokens.
-        sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(type(tokenizer)))]
-        code = [file_fingerprint(source) for source in sources]
+        code = [*map(file_fingerprint, sorted(Path(__file__).parent.glob("*.py"))), code_fingerprint(type(tokenizer))]
         cache_home().mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
         self._folder = cache_home() / fingerprint(self.fingerprint, tokenizer.fingerprint, code)
         self._lock = FileLock(f"{self._folder}.lock")  # ranks wait while one of them tokenizes
@@ -60,6 +64,10 @@ class TokenFile:
         self.is_target = _mapped(self._folder / "targets.bin", np.bool_)
         self.records = _mapped(self._folder / "records.bin", RECORD)
 
+    def record(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        start, length, _ = self.records[index].item()
+        return self.tokens[start : start + length].astype(np.int64), self.is_target[start : start + length]
+
     def derived(self, key: str, dtype: np.dtype, compute: Callable[[], Iterable[Any]]) -> np.ndarray:
         """A table computed from the tokens, cached beside them."""
         path = self._folder / f"{key}.bin"
@@ -76,11 +84,18 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     for record in records:
         chunk.append(record)
         size += 100  # what a record costs however short it is
-        size += len(record.text) if isinstance(record, Document) else sum(len(turn.content) for turn in record.turns)
+        for part in record.parts:
+            size += len(part.text) if isinstance(part, Document) else sum(len(turn.content) for turn in part.turns)
         if size >= _CHARS_PER_CHUNK:
             yield chunk
             chunk, size = [], 0
     yield chunk
+
+
+def _last_answer(is_target: list[bool]) -> list[bool]:
+    """A pair's earlier answers are only its context."""
+    start = max(at for at in range(1, len(is_target)) if is_target[at] and not is_target[at - 1])
+    return [False] * start + is_target[start:]
 
 
 def _tokenize(path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool, folder: Path) -> None:
@@ -104,10 +119,11 @@ def _tokenize(path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool, folder: 
         progress_bar(unit=" rows") as bar,
     ):
         for chunk in _chunks(read_records(path, parse_one_kind, skipped if skip_bad_rows else None)):
-            for record, (ids, is_target) in zip(chunk, tokenizer.encode_records(chunk), strict=True):
+            parts = [part for record in chunk for part in record.parts]
+            for part, (ids, is_target) in zip(parts, tokenizer.encode_records(parts), strict=True):
                 tokens.write(np.array(ids, dtype).tobytes())
-                targets.write(bytes(is_target))
-                index.write(np.array((start, len(ids), digest(record.origin.encode())), RECORD).tobytes())
+                targets.write(bytes(_last_answer(is_target) if kind == "pair" else is_target))
+                index.write(np.array((start, len(ids), digest(part.origin.encode())), RECORD).tobytes())
                 start += len(ids)
             bar.update(len(chunk))
         for file in (tokens, targets, index):

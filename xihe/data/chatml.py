@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from xihe.data.layouts import Document, Record
+from xihe.data.layouts import Chat, Document
 
 # The same format for other engines. A test holds it equal to the code below.
 CHAT_TEMPLATE = (
@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
     is_target: list[bool]
 
 
-def pieces(record: Record) -> Iterator[tuple[str | Control, bool]]:
+def pieces(record: Document | Chat) -> Iterator[tuple[str | Control, bool]]:
     """Each stretch of a record, and whether the model learns to predict it. Nothing searches tokens for markers."""
     if isinstance(record, Document):
         yield Control.END_OF_TEXT, False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
-Kind = Literal["text", "chat"]
+Kind = Literal["text", "chat", "pair"]
 Role = Literal["system", "user", "assistant"]
 
 _ROLES: dict[str, Role] = {
@@ -16,7 +16,7 @@ _ROLES: dict[str, Role] = {
 }
 # Reading around these would train on something other than what the row says, so the row is refused.
 _UNREAD = ("tools", "functions", "tool_calls", "function_call", "reasoning", "reasoning_content", "images")
-_PREFERENCE = ("chosen", "rejected", "preferred_output")
+_SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 
 
 class BadRow(Exception):
@@ -39,6 +39,11 @@ class Document:
         """What related records have in common. The validation split keeps them on one side."""
         return self.source or self.text
 
+    @property
+    def parts(self) -> tuple["Document"]:
+        """What is tokenized."""
+        return (self,)
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -50,8 +55,29 @@ class Chat:
         """Branches of one conversation share their opening question, and often their first answers."""
         return next(turn.content for turn in self.turns if turn.role == "user")
 
+    @property
+    def parts(self) -> tuple["Chat"]:
+        return (self,)
 
-Record = Document | Chat
+
+@dataclass(frozen=True)
+class Pair:
+    """Two chats that differ in their last answer alone."""
+
+    kind: ClassVar[Kind] = "pair"
+    chosen: Chat
+    rejected: Chat
+
+    @property
+    def origin(self) -> str:
+        return self.chosen.origin
+
+    @property
+    def parts(self) -> tuple[Chat, Chat]:
+        return self.chosen, self.rejected
+
+
+Record = Document | Chat | Pair
 
 
 def as_messages(question: str, answer: str) -> list[dict[str, str]]:
@@ -62,13 +88,15 @@ def as_messages(question: str, answer: str) -> list[dict[str, str]]:
 def parse_record(row: Any) -> Record:
     if not isinstance(row, dict):
         raise BadRow('a row must be a JSON object, such as {"text": "..."}')
-    if any(key in row for key in _PREFERENCE) or isinstance(row.get("output"), list):
-        raise BadRow("this is a preference pair, not a document or a chat")
+    if any(key in row for keys in _SIDES for key in keys) or isinstance(row.get("output"), list):
+        return _pair(row)
+    if "text" not in row and (row.get("label") is False or row.keys() >= {"label", "completion"}):
+        raise BadRow('this is unpaired preference data (an answer and a "label", as for KTO), not a chat or a pair')
     for key in ("conversations", "messages"):
         if row.get(key) is not None:
             return _chat(row, _listed_turns(row[key], key))
     if row.get("instruction") is not None:
-        return _chat(row, _alpaca_turns(row))
+        return _chat(row, [*_alpaca_question(row), Turn("assistant", as_text(row.get("output"), "output"))])
     if "text" in row:
         source = row.get("source")
         return Document(as_text(row["text"], "text"), source if isinstance(source, str) else "")
@@ -95,8 +123,8 @@ def _refuse_unread(fields: dict[str, Any]) -> None:
     for key in _UNREAD:
         if fields.get(key) and fields[key] != "[]":
             raise BadRow(f'chats with "{key}" are not supported')
-    if fields.get("weight") in ("0", "0.0") or fields.get("label") is False:
-        raise BadRow('the answer is marked as not to be learned ("weight": 0 or "label": false)')
+    if fields.get("weight") in ("0", "0.0"):
+        raise BadRow('the answer is marked as not to be learned ("weight": 0)')
 
 
 def _chat(row: dict[str, Any], turns: list[Turn]) -> Chat:
@@ -133,7 +161,7 @@ def _listed_turns(messages: Any, key: str) -> list[Turn]:
     return turns
 
 
-def _alpaca_turns(row: dict[str, Any]) -> list[Turn]:
+def _alpaca_question(row: dict[str, Any]) -> list[Turn]:
     history = row.get("history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow('"history" must be a list of [question, answer] pairs')
@@ -142,4 +170,40 @@ def _alpaca_turns(row: dict[str, Any]) -> list[Turn]:
         turns += [Turn("user", as_text(question, "history")), Turn("assistant", as_text(answer, "history"))]
     parts = (as_text(row["instruction"], "instruction"), _optional_text(row, "input"))
     question = "\n".join(part for part in parts if part.strip())
-    return [*turns, Turn("user", question), Turn("assistant", as_text(row.get("output"), "output"))]
+    return [*turns, Turn("user", question)]
+
+
+def _as_turns(value: Any, key: str, role: Role) -> list[Turn]:
+    """Text, a message, or a list of messages."""
+    if isinstance(value, list | dict):
+        return _listed_turns(value if isinstance(value, list) else [value], key)
+    return [Turn(role, as_text(value, key))]
+
+
+def _shared_turns(row: dict[str, Any]) -> list[Turn]:
+    """What a pair gives apart from its two sides. Perhaps nothing: each side may be a whole chat."""
+    if row.get("instruction") is not None:
+        return _alpaca_question(row)
+    if isinstance(row.get("input"), dict):
+        _refuse_unread(row["input"])
+        return _listed_turns(row["input"].get("messages"), "input.messages")
+    key = next((key for key in ("prompt", "conversations", "messages", "question", "input") if row.get(key)), None)
+    return _as_turns(row[key], key, "user") if key else []
+
+
+def _pair(row: dict[str, Any]) -> Pair:
+    if keys := next((keys for keys in _SIDES if any(key in row for key in keys)), None):
+        sides = [_as_turns(row.get(key), key, "assistant") for key in keys]
+    elif len(ranked := row["output"]) >= 2:  # best first
+        sides = [_as_turns(answer, "output", "assistant") for answer in (ranked[0], ranked[-1])]
+    else:
+        raise BadRow('"output" must be text, or a list of two or more answers with the best first')
+    # Some sets repeat the question beside two whole chats.
+    whole = all(any(turn.role == "user" for turn in side) and side[0].role != "assistant" for side in sides)
+    shared = [] if whole and not isinstance(row.get("prompt"), list) else _shared_turns(row)
+    chosen, rejected = (_chat(row, side if side[: len(shared)] == shared else shared + side) for side in sides)
+    if any([turn.role for turn in chat.turns[-2:]] != ["user", "assistant"] for chat in (chosen, rejected)):
+        raise BadRow("each side of a pair must end with a question and its answer")
+    if chosen.turns[:-1] != rejected.turns[:-1]:
+        raise BadRow("the two sides differ before their last answer, so they do not answer the same question")
+    return Pair(chosen, rejected)

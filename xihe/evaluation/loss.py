@@ -1,9 +1,12 @@
 """The mean loss over a data set, for validation and for eval_model.py."""
 
+from collections import Counter
+from typing import Any
+
 import torch
 
 from xihe.console import progress_bar
-from xihe.interfaces import LanguageModel, Samples
+from xihe.interfaces import Samples
 from xihe.training.objective import Objective
 from xihe.training.ranks import Ranks
 
@@ -11,18 +14,25 @@ _ALONE = Ranks()
 
 
 @torch.no_grad()
-def mean_loss(
-    model: LanguageModel, data: Samples, objective: Objective, batch_size: int, ranks: Ranks = _ALONE
-) -> float:
-    """Every target weighs the same, whatever batch it is in. Dropout is off and the balance loss left out."""
+def measure(
+    model: Any, data: Samples, objective: Objective, batch_size: int, ranks: Ranks = _ALONE
+) -> dict[str, float]:
+    """The loss and the objective's metrics. Every term weighs the same, whatever batch it is in.
+
+    Dropout is off and the balance loss left out.
+    """
     device, was_training = next(model.parameters()).device, model.training
     model.train(False)
     mine = range(ranks.rank, len(data), ranks.size)
-    total, count = 0.0, 0
+    sums: Counter[str] = Counter()
     for start in progress_bar(iterable=range(0, len(mine), batch_size), desc="evaluating", unit=" batches"):
-        loss = objective(model, data.batch(mine[start : start + batch_size]).to(device))
-        total, count = total + loss.total.item(), count + loss.terms
+        total, terms, _, metrics = objective(model, data.batch(mine[start : start + batch_size]).to(device))
+        sums.update({name: value.item() for name, value in {"loss": total, **metrics}.items()} | {"terms": terms})
     model.train(was_training)
-    exact = torch.float32 if device.type == "mps" else torch.float64
-    total, targets = ranks.sum(torch.tensor([total, count], dtype=exact, device=device))
-    return total / targets
+    everyone = ranks.gather(sums)
+    terms = sum(part["terms"] for part in everyone)
+    return {name: sum(part[name] for part in everyone) / terms for name in everyone[0] if name != "terms"}
+
+
+def mean_loss(model: Any, data: Samples, objective: Objective, batch_size: int) -> float:
+    return measure(model, data, objective, batch_size)["loss"]

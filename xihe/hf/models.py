@@ -11,6 +11,7 @@ import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from xihe.console import is_main_process
 from xihe.devices import choose_dtype
@@ -82,26 +83,41 @@ def base_fingerprint(name: str) -> str | None:
     return fingerprint(*map(file_fingerprint, files)) if files else None
 
 
+def context_of(model: Any) -> int:
+    return min(getattr(model.config, "max_position_embeddings", 2048), 32768)
+
+
 class ForeignDecoder:
-    """Lets xihe/inference decode one sequence with a transformers or peft model."""
+    """Lets xihe/inference decode with a transformers or peft model. Prompts are padded on the left."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model.eval()
-        self.context: int = min(getattr(model.config, "max_position_embeddings", 2048), 32768)
+        self.model, self.context = model.eval(), context_of(model)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return self.model.parameters()
 
-    def new_cache(self, rows: int, capacity: int) -> dict[str, Any]:
-        assert rows == 1
-        return {}
+    def new_cache(self, rows: int, capacity: int) -> SimpleNamespace:
+        return SimpleNamespace(theirs=None, rows=list(range(rows)), mask=None)
 
-    def __call__(self, input_ids: Tensor, lengths: Sequence[int], cache: dict[str, Any], logits_at: Tensor) -> Any:
-        # peft puts its virtual tokens before whatever it is given, so only the first call goes through it.
-        model = self.model.get_base_model() if cache and hasattr(self.model, "get_base_model") else self.model
-        output = model(input_ids=input_ids[None], use_cache=True, **cache)
-        cache["cache"] = output.cache
-        return SimpleNamespace(logits=output.logits[0, -1:])
+    def __call__(self, input_ids: Tensor, lengths: Sequence[int], cache: SimpleNamespace, logits_at: Tensor) -> Any:
+        """First every row's prompt; then one token of each row that has not finished."""
+        model, new = self.model, [ids for ids in input_ids.split(list(lengths)) if len(ids)]
+        ids, mask = (
+            pad_sequence(rows, batch_first=True, padding_side="left") for rows in (new, list(map(torch.ones_like, new)))
+        )
+        if cache.theirs is not None:
+            # peft puts its virtual tokens before whatever it is given, so only the first call goes through it.
+            model = model.get_base_model() if hasattr(model, "get_base_model") else model
+            going = [place for place, row in enumerate(cache.rows) if lengths[row]]
+            if len(going) < len(cache.rows):
+                cache.theirs.reorder_cache(torch.tensor(going, device=ids.device))
+            cache.rows, mask = [cache.rows[place] for place in going], torch.cat([cache.mask[going], mask], dim=1)
+        inputs = {"input_ids": ids, "cache": cache.theirs, "use_cache": True, "logits_to_keep": 1}
+        if len(lengths) > 1:
+            inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]}
+        output = model(**inputs)
+        cache.theirs, cache.mask = output.cache, mask
+        return SimpleNamespace(logits=output.logits[:, -1])
 
 
 def open_for_chat(name: str, adapter: Path | None, device: torch.device) -> tuple[ForeignDecoder, TemplateTokenizer]:

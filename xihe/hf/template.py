@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
 from xihe.data.chatml import Encoded
-from xihe.data.layouts import BadRow, Chat, Record, Turn
+from xihe.data.layouts import BadRow, Chat, Document, Record, Turn
 from xihe.errors import UserError
 from xihe.files import fingerprint
+from xihe.tokenizer import BYTE_OF
 
 # Two non-characters, which Unicode keeps out of real text: for a whole answer, and for a character of a typed marker.
 _SLOT, _TYPED = "\ufdd0", "\ufdd1"
@@ -25,7 +27,7 @@ class Rendering(NamedTuple):
 class TemplateTokenizer:
     def __init__(self, tokenizer: Any, stop_ids: Iterable[int]) -> None:
         self.inner, self.has_template = tokenizer, bool(tokenizer.chat_template)
-        self.stop_ids, self.vocab_size = tuple(stop_ids), len(tokenizer)
+        self.stop_ids, self.vocab_size = tuple(stop_ids), max(tokenizer.get_vocab().values()) + 1
         self.fingerprint = fingerprint(tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, self.stop_ids)
         self._markers = {
             index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
@@ -96,11 +98,36 @@ class TemplateTokenizer:
         return encoded
 
     def check(self, record: Record) -> None:
-        if not isinstance(record, Chat):
-            raise BadRow("this is a document, but chats are expected here")
-        self._render(record.turns)
+        if not self.has_template:
+            raise UserError(
+                f"{self.inner.name_or_path} has no chat template. Choose a chat model, such as its Instruct version"
+            )
+        for part in record.parts:
+            if not isinstance(part, Chat):
+                raise BadRow("this is a document, but chats are expected here")
+            self._render(part.turns)
 
-    def encode_records(self, records: Sequence[Record]) -> Iterator[Encoded]:
+    def token_map(self) -> dict[str, int]:
+        return self.inner.get_vocab()
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """Vocabularies spell bytes as GPT-2's does, or as SentencePiece does: text, with <0xAB> for a lone byte."""
+        byte_level = "ByteLevel" in str(self.inner.backend_tokenizer.decoder)
+        added = self.inner.added_tokens_decoder
+        table = [b""] * self.vocab_size
+        for token, index in self.token_map().items():
+            if index in added:
+                table[index] = token.encode()
+            elif byte_level:
+                table[index] = bytes(BYTE_OF[character] for character in token)
+            elif lone := re.fullmatch("<0x(..)>", token):
+                table[index] = bytes.fromhex(lone[1])
+            else:
+                table[index] = token.replace("▁", " ").encode()
+        return table
+
+    def encode_records(self, records: Sequence[Document | Chat]) -> Iterator[Encoded]:
         return (self._encode(self._render(record.turns)) for record in records if isinstance(record, Chat))
 
     def chat_prompt(self, turns: Sequence[Turn]) -> list[int]:

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,15 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from xihe.devices import autocast
-from xihe.evaluation.loss import mean_loss
-from xihe.interfaces import Batch, Samples
+from xihe.evaluation.loss import measure
+from xihe.hf.as_native import AsNative, pad, padded_inputs
+from xihe.interfaces import Samples
 from xihe.result import Result
 from xihe.training.bookkeeper import Bookkeeper, run_settings
 from xihe.training.interrupts import StopRequest
-from xihe.training.objective import Loss
+from xihe.training.objective import Objective
 from xihe.training.options import RunOptions
 from xihe.training.plan import Plan
 from xihe.training.progress import Interval
@@ -29,33 +30,32 @@ from xihe.training.saver import Saver
 from xihe.weights import load_trained_weights, trained_weights
 
 IGNORED = -100
+_METRICS = {"rewards/accuracies": "accuracy", "rewards/margins": "margin", "rewards/chosen": "chosen_reward"}  # trl's
 
 
-def padded(batch: Batch) -> dict[str, Tensor]:
-    """A batch as transformers takes it. The labels are already shifted: each stands where it is predicted."""
-    labels = torch.full_like(batch.input_ids, IGNORED).index_put((batch.target_at,), batch.targets)
-    flat = {
-        "input_ids": (batch.input_ids, 0),
-        "attention_mask": (torch.ones_like(labels), 0),
-        "labels": (labels, IGNORED),
-    }
-    return {
-        name: pad_sequence(list(values.split(batch.lengths)), batch_first=True, padding_value=filler)
-        for name, (values, filler) in flat.items()
-    }
+def on_one_card(arguments: Any) -> Any:
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or the Trainer would spread over every card, and multiply the batch
+    return arguments
 
 
-def loss_of(outputs: Any, labels: Tensor, num_items_in_batch: Any = 1) -> Tensor:
-    """In place of the model's own loss, which would shift the labels a second time."""
-    logits = outputs.logits[:, -labels.size(1) :]  # a soft prompt's positions come first
-    supervised = labels != IGNORED
-    return F.cross_entropy(logits[supervised].float(), labels[supervised], reduction="sum") / num_items_in_batch
+def sft_trainer(train: Samples) -> Callable[..., Any]:
+    """Our targets are already shifted, each standing where it is predicted. The model's own loss would shift again."""
 
+    def collate(indices: list[int]) -> dict[str, Tensor]:
+        batch = train.batch(indices)
+        labels = torch.full_like(batch.input_ids, IGNORED).index_put((batch.target_at,), batch.targets)
+        return padded_inputs(batch.input_ids, batch.lengths) | {"labels": pad(labels, batch.lengths, IGNORED)}
 
-def next_token_loss(model: Any, batch: Batch) -> Loss:
-    inputs = padded(batch)
-    labels = inputs.pop("labels")
-    return Loss(loss_of(model(**inputs), labels), len(batch.targets), None)
+    def loss(outputs: Any, labels: Tensor, num_items_in_batch: Tensor) -> Tensor:
+        logits, wanted = outputs.logits[:, -labels.size(1) :], labels != IGNORED  # a soft prompt's logits come first
+        return F.cross_entropy(logits[wanted].float(), labels[wanted], reduction="sum") / num_items_in_batch
+
+    def build(arguments: dict[str, Any], **parts: Any) -> transformers.Trainer:
+        args = on_one_card(transformers.TrainingArguments(**arguments, label_names=["labels"]))
+        data = {"train_dataset": range(len(train)), "data_collator": collate}
+        return transformers.Trainer(args=args, compute_loss_func=loss, **data, **parts)
+
+    return build
 
 
 class _Bridge(transformers.TrainerCallback):
@@ -79,8 +79,9 @@ class _Bridge(transformers.TrainerCallback):
         for name, value in (("loss", logs["loss"]), ("gradient", 0 if args.fp16 else logs["grad_norm"])):
             if not math.isfinite(value):
                 raise FloatingPointError(f"the {name}")
+        metrics = {ours: logs[theirs] for theirs, ours in _METRICS.items() if theirs in logs}
         tokens = state.num_input_tokens_seen - self.books.progress.tokens
-        update = Interval(logs["loss"], 1, tokens=tokens, seconds=time.perf_counter() - self.began)
+        update = Interval(logs["loss"], 1, tokens=tokens, seconds=time.perf_counter() - self.began, metrics=metrics)
         (stops,) = self.ranks.sum(torch.tensor([float(self.stop.signal != 0)], device=self.device))
         control.should_save = self.books.after(update, self.stop.agreed(stops))
         control.should_training_stop |= stops > 0
@@ -97,41 +98,43 @@ class _Bridge(transformers.TrainerCallback):
 def _arguments(options: RunOptions, plan: Plan, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
     if plan.ranks == 1:
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
-    arguments = transformers.TrainingArguments(
-        output_dir=str(folder),
-        max_steps=plan.steps,
-        per_device_train_batch_size=options.batch_size,
-        gradient_accumulation_steps=options.accumulation_steps,
-        max_grad_norm=options.grad_clip,
-        seed=options.seed % 2**32,
-        use_cpu=device.type == "cpu",
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
-        activation_checkpointing=options.gradient_checkpointing,
-        dataloader_pin_memory=device.type == "cuda",
-        remove_unused_columns=False,
-        label_names=["labels"],
-        logging_steps=1,
-        logging_nan_inf_filter=False,  # the filter would show an earlier loss in the place of a NaN
-        include_num_input_tokens_seen="non_padding",
-        save_strategy="no",  # the bookkeeper says when
-        report_to="none",
-        disable_tqdm=True,
-    )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would spread over every card, and multiply the batch
-    return arguments
+    return {
+        "output_dir": str(folder),
+        "max_steps": plan.steps,
+        "per_device_train_batch_size": options.batch_size,
+        "gradient_accumulation_steps": options.accumulation_steps,
+        "max_grad_norm": options.grad_clip,
+        "seed": options.seed % 2**32,
+        "use_cpu": device.type == "cpu",
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "activation_checkpointing": options.gradient_checkpointing,
+        "dataloader_pin_memory": device.type == "cuda",
+        "remove_unused_columns": False,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,  # the filter would show an earlier loss in the place of a NaN
+        "include_num_input_tokens_seen": "non_padding",
+        "save_strategy": "no",  # the bookkeeper says when
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
 def fit_with_trainer(
+    build: Callable[..., Any],
     model: Any,
     train: Samples,
     validation: Samples,
+    objective: Objective,
     options: RunOptions,
     target: Result,
     dtype: torch.dtype,
     base: dict[str, Any],
 ) -> None:
-    """`base` says what was loaded. It is stored with the result, and a resumed run must have the same."""
+    """Train with the Trainer that `build` makes; `objective` is for validation.
+
+    `base` says what was loaded. It is stored with the result, and a resumed run must have the same.
+    """
     device = next(model.parameters()).device
     with join_ranks(device) as ranks, target.claim() if ranks.rank == 0 else nullcontext():
         ranks.wait()
@@ -140,9 +143,9 @@ def fit_with_trainer(
         settings = run_settings(options, plan, train, validation)
         settings |= {"--batch_size": options.batch_size, "ranks": ranks.size, "base": base}
 
-        def validate() -> float:
+        def validate() -> dict[str, float]:
             with autocast(device, dtype):
-                return mean_loss(model, validation, next_token_loss, options.batch_size, ranks)
+                return measure(AsNative(model), validation, objective, options.batch_size, ranks)
 
         books = Bookkeeper(plan, Saver(model, target, base, settings), ranks.rank, train, validation, validate)
         state = books.resume()
@@ -153,14 +156,8 @@ def fit_with_trainer(
         )
         with books.running(device, dtype, compiled=False) as stop:
             ranks.wait()
-            trainer = transformers.Trainer(
-                model=model,
-                args=_arguments(options, plan, target.run_dir, device, dtype),
-                train_dataset=range(len(train)),
-                data_collator=lambda indices: padded(train.batch(indices)),
-                compute_loss_func=loss_of,
-                optimizers=(optimizer, schedule),
-                callbacks=[_Bridge(books, stop, ranks, device)],
-            )
+            arguments = _arguments(options, plan, target.run_dir, device, dtype)
+            bridge = _Bridge(books, stop, ranks, device)
+            trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[bridge])
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.train(resume_from_checkpoint=state and str(target.run_dir / state["checkpoint"]))

@@ -33,7 +33,13 @@ class Bookkeeper:
     """Every rank has one, and all take the same decisions. Only the first reports and saves."""
 
     def __init__(
-        self, plan: Plan, saver: Saver, rank: int, train: Samples, validation: Samples, validate: Callable[[], float]
+        self,
+        plan: Plan,
+        saver: Saver,
+        rank: int,
+        train: Samples,
+        validation: Samples,
+        validate: Callable[[], dict[str, float]],
     ) -> None:
         self.plan, self.options, self.saver, self.rank = plan, plan.options, saver, rank
         self.data = {"train": train.summary(), "validation": validation.summary()}
@@ -98,13 +104,14 @@ class Bookkeeper:
         if self.report:
             self.report.bar.update()
         validating = self.validation_size > 0 and plan.validation_due(progress.step, self.validation_size)
+        measured = self.validate() if validating else {}
         if validating:
-            if not math.isfinite(loss := self.validate()):
+            if not math.isfinite(measured["loss"]):
                 raise FloatingPointError("the validation loss")
-            self.is_best = progress.note_validation(loss)
+            self.is_best = progress.note_validation(measured["loss"])
         if validating or plan.due(progress.step, self.options.log_interval):
             if self.report:
-                self.report.add(self.interval, validating)
+                self.report.add(self.interval, measured)
             self.interval = Interval()
         return bool(stopped_by) or self.is_best or plan.due(progress.step, self.options.save_interval)
 

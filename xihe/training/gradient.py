@@ -1,6 +1,6 @@
 """One update's gradient, which does not depend on how its samples are split over batches and ranks."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from xihe.batch import Batch
 from xihe.devices import autocast
-from xihe.interfaces import Batch, LanguageModel, Samples
+from xihe.interfaces import LanguageModel, Samples
 from xihe.training.objective import Loss, Objective
 from xihe.training.plan import Plan
 from xihe.training.ranks import Ranks
@@ -72,23 +73,24 @@ class Accumulator:
 
     def accumulate(
         self, update: Update, backward: Callable[[Tensor], None], give_up: Callable[[], bool] = lambda: False
-    ) -> Tensor | None:
-        """Leave the gradient in the weights. Returns this rank's [summed loss, summed balance loss, tokens].
+    ) -> dict[str, Tensor] | None:
+        """Leave the gradient in the weights. Returns this rank's sums: loss, tokens, balance and any metrics.
 
         A lone process asks `give_up` between batches, and returns None if so. Ranks must finish together.
         """
-        sums = torch.zeros(3, device=self.device)
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
         for batch in update.batches:
             if self.ranks.size == 1 and give_up():
                 return None
             hold_sync = isinstance(self.loss, DistributedDataParallel) and batch is not update.batches[-1]
             with self.loss.no_sync() if hold_sync else nullcontext():  # type: ignore[operator]
-                total, _, balance = self.loss(batch.to(self.device))
+                total, _, balance, metrics = self.loss(batch.to(self.device))
                 share = total / update.terms
                 if balance is not None:
                     share = share + self.balance_weight * balance / update.samples
-                    sums[1] += balance.detach()
+                    sums["balance"] += balance.detach()
                 backward(share * (0 if update.idle else self.ranks.size))  # DDP averages over ranks; we want the sum
-            sums[0] += total.detach()
-            sums[2] += len(batch.input_ids)
-        return sums * (not update.idle)
+            for name, value in {"loss": total, **metrics}.items():
+                sums[name] += value.detach()
+            sums["tokens"] += len(batch.input_ids)
+        return {name: value * (not update.idle) for name, value in sums.items()}

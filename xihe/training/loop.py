@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from xihe.devices import autocast, choose_device, choose_dtype, keep_freed_memory
-from xihe.evaluation.loss import mean_loss
+from xihe.evaluation.loss import measure
 from xihe.files import file_fingerprint
 from xihe.interfaces import LanguageModel, Samples
 from xihe.result import Description, RoleFacts
@@ -22,15 +23,24 @@ from xihe.training.optim import Optimizer
 from xihe.training.options import TrainOptions
 from xihe.training.plan import Plan
 from xihe.training.progress import Interval
-from xihe.training.ranks import join_ranks
+from xihe.training.ranks import Ranks, join_ranks
 from xihe.training.saver import Saver
 from xihe.training.stage import Stage
 
 
 def fit(
-    model: LanguageModel, train: Samples, validation: Samples, objective: Objective, options: TrainOptions, stage: Stage
+    model: LanguageModel,
+    train: Samples,
+    validation: Samples,
+    objective: Objective,
+    options: TrainOptions,
+    stage: Stage,
+    prepare: Callable[[Plan, Ranks], None] | None = None,
 ) -> None:
-    """Train `model` and write it as `stage.target`, resuming if an earlier run of it was interrupted."""
+    """Train `model` and write it as `stage.target`, resuming if an earlier run of it was interrupted.
+
+    `prepare` runs first, on the device and in the run's precision, while the model still has its starting weights.
+    """
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     if device.type == "cpu":
@@ -41,12 +51,15 @@ def fit(
     with join_ranks(device) as ranks, stage.target.claim() if ranks.rank == 0 else nullcontext():
         ranks.wait()
         plan = Plan(len(train), options, ranks.size)
+        if prepare:
+            with autocast(device, dtype):
+                prepare(plan, ranks)
         optimizer = Optimizer(model.named_parameters(), options, device, dtype)
         accumulator = Accumulator(model, objective, dtype, ranks, options.aux_loss_alpha)
 
-        def validate() -> float:
+        def validate() -> dict[str, float]:
             with autocast(device, dtype):
-                return mean_loss(model, validation, objective, options.batch_size, ranks)
+                return measure(model, validation, objective, options.batch_size, ranks)
 
         def rehearse() -> None:
             accumulator.accumulate(next(updates(train, plan, ranks.rank, 1)), torch.Tensor.backward)
@@ -77,14 +90,16 @@ def _learn(
     sums = accumulator.accumulate(update, optimizer.backward, give_up=lambda: stop.signal != 0)
     if sums is None:
         return None, stop.signal
-    loss, balance, tokens, stops = ranks.sum(torch.cat([sums, sums.new_tensor([stop.signal != 0])]))
+    sums["stops"] = sums["loss"].new_tensor(stop.signal != 0)
+    totals = dict(zip(sums, ranks.sum(torch.stack(list(sums.values()))), strict=True))
+    loss, balance, tokens, stops = (totals.pop(name, 0.0) for name in ("loss", "balance", "tokens", "stops"))
     if not math.isfinite(loss):
         raise FloatingPointError("the loss")
     norm = optimizer.step(plan.learning_rate(update.step))
     if not math.isfinite(norm) and not optimizer.overflow_is_expected():
         raise FloatingPointError("the gradient")
     seconds = time.perf_counter() - began
-    return Interval(loss, update.terms, balance, update.samples, round(tokens), seconds), stop.agreed(stops)
+    return Interval(loss, update.terms, balance, update.samples, round(tokens), seconds, totals), stop.agreed(stops)
 
 
 def _saver(model: LanguageModel, train: Samples, validation: Samples, plan: Plan, stage: Stage) -> Saver:
@@ -94,5 +109,6 @@ def _saver(model: LanguageModel, train: Samples, validation: Samples, plan: Plan
     settings = run_settings(plan.options, plan, train, validation) | {
         "tokenizer": stage.tokenizer.fingerprint,
         "starting weights": file_fingerprint(source.weights_path) if source else None,
+        **stage.inputs,
     }
     return Saver(model, stage.target, Description(asdict(model.config), stage.tokenizer, facts), settings, source)

@@ -15,6 +15,7 @@ _FREE = {
     *("save_dir", "model_name", "data_path", "val_path", "val_ratio", "skip_bad_rows", "tokenizer_path", "init_from"),
     *("batch_size", "accumulation_steps", "device", "compile", "gradient_checkpointing", "num_workers"),
     *("log_interval", "save_interval", "eval_interval", "restart"),
+    *("student_name", "teacher_name", "teacher_role", "teacher_path", "peft_method", "adapter_name", "adapter_path"),
 }
 
 

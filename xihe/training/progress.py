@@ -1,6 +1,6 @@
 """How far a run has come. Saved with it, so that its logs resume as exactly as its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,11 @@ class Interval:
     samples: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def __add__(self, other: "Interval") -> "Interval":
-        return Interval(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items() if name != "metrics"}
+        return Interval(**sums, metrics={name: self.metrics.get(name, 0) + x for name, x in other.metrics.items()})
 
 
 @dataclass

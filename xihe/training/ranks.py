@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,13 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(values)
         return values.tolist()
+
+    def gather(self, mine: Any) -> list[Any]:
+        """Every rank's object, in the order of the ranks."""
+        everyone = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, mine)
+        return everyone
 
     def wait(self) -> None:
         if self.size > 1:

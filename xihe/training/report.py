@@ -74,25 +74,25 @@ class Report:
         self.bar = progress_bar(total=plan.steps, initial=progress.step, unit=" updates", smoothing=0.05)
         self.write_status("running")
 
-    def add(self, interval: Interval, validated: bool) -> None:
+    def add(self, interval: Interval, validated: dict[str, float]) -> None:
         step, plan = self.progress.step, self.plan
+        scores = {name: total / interval.terms for name, total in {"loss": interval.loss, **interval.metrics}.items()}
+        if interval.balance:
+            scores["balance"] = interval.balance / interval.samples
+        scores |= {f"val_{name}": value for name, value in validated.items()}
         row: dict[str, Any] = {
             "step": step,
-            "loss": interval.loss / interval.terms,
+            **scores,
             "lr": plan.learning_rate(step),
             "tokens": self.progress.tokens,
             "tokens_per_second": interval.tokens / interval.seconds,
         }
-        if interval.balance:
-            row["balance"] = interval.balance / interval.samples
-        if validated:
-            row["val_loss"] = self.progress.val_loss
         self.rows.append(row)
         with (self.run_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
         rate = f"{row['tokens_per_second']:,.0f} tokens/s"
-        losses = "  ".join(f"{key} {row[key]:.4f}" for key in ("loss", "val_loss", "balance") if key in row)
+        losses = "  ".join(f"{name} {value:.{0 if name.endswith('length') else 4}f}" for name, value in scores.items())
         self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {rate}", refresh=False)
         log(
             f"step {step}/{plan.steps}  batch {plan.batches_done(step)}/{plan.batches_done(plan.steps)}  "

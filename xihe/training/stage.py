@@ -1,6 +1,6 @@
 """Where a run starts from and what it writes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xihe.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ class Stage:
     target: Result
     tokenizer: Tokenizer
     source: Checkpoint | None = None  # None: random weights
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of what else shapes it, such as a teacher
 
 
 def read_resume_state(target: Result) -> dict[str, Any] | None:

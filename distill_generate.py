@@ -1,0 +1,117 @@
+"""Have a Hugging Face teacher answer the questions of a chat file, for full_sft.py to learn from."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from xihe.cli import REQUIRED, option, run
+from xihe.console import log, progress_bar
+from xihe.data.journal import Journal
+from xihe.data.jsonfile import find_files
+from xihe.data.layouts import BadRow, Chat, Turn, parse_record
+from xihe.data.options import DataOptions
+from xihe.data.reader import Skipped, read_records
+from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
+from xihe.errors import UserError
+from xihe.files import fingerprint
+from xihe.inference.generate import Reply, decode_steps
+from xihe.inference.sampling import Decoding
+from xihe.result import locked
+from xihe.tokenizer import AnyTokenizer
+
+Question = Sequence[Turn]  # a chat without its last answer
+SORTED_TOGETHER = 64  # batches. More would save little padding, and hold more questions in memory
+
+
+@dataclass(kw_only=True)
+class Options(Decoding, DataOptions):
+    teacher_path: str = option(REQUIRED, "the teacher: a folder or hub name")
+    teacher_4bit: bool = option(False, "load the teacher in 4 bits, with bitsandbytes")
+    out_path: Path = option(Path("data/sft_distilled.jsonl"), "JSONL file to write, or to continue")
+    num_samples: int | None = option(None, "ask only the first N distinct questions (default: all)", at_least=1)
+    batch_size: int = option(8, "questions per batch", at_least=1)
+    decode_strategy: Literal["sample", "greedy"] = option("greedy", "greedy always takes the likeliest token")
+    device: str = option("auto", DEVICE_HELP)
+
+
+def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, Question]]:
+    """Each distinct one, with its fingerprint. Earlier answers stay, since later questions refer to them."""
+
+    def parse(row: Any) -> Question:
+        if not isinstance(chat := parse_record(row), Chat):
+            raise BadRow("this is not a chat, so it has no question to ask")
+        tokenizer.check(chat)
+        return chat.turns[: max(at for at, turn in enumerate(chat.turns) if turn.role == "user") + 1]
+
+    def distinct() -> Iterator[tuple[str, Question]]:
+        seen = set()
+        for path in find_files(options.data_path):
+            if path.resolve() != options.out_path.resolve():  # it may lie in a folder that was named
+                skipped = Skipped()
+                for question in read_records(path, parse, skipped if options.skip_bad_rows else None):
+                    if (key := fingerprint(*question)) not in seen:
+                        seen.add(key)
+                        yield key, question
+                skipped.report(path)
+
+    return islice(distinct(), options.num_samples)
+
+
+def answers(model: Any, tokenizer: AnyTokenizer, asked: Iterator[Question], options: Options) -> Iterator[Any]:
+    """Yield (question, answer, outcome) as each one finishes."""
+    while group := list(islice(asked, SORTED_TOGETHER * options.batch_size)):
+        waiting = sorted(
+            ((Reply(tokenizer.chat_prompt(turns)), turns) for turns in group), key=lambda e: len(e[0].prompt)
+        )
+        while waiting and len(waiting[-1][0].prompt) + options.max_new_tokens > model.context:
+            yield waiting.pop()[1], "", "too long for the teacher"
+        for start in range(0, len(waiting), options.batch_size):
+            batch = waiting[start : start + options.batch_size]
+            for _ in decode_steps(model, [reply for reply, _ in batch], options, tokenizer.stop_ids):
+                for reply, question in (entry for entry in batch if entry[0].finish):
+                    text = "".join(tokenizer.stream(reply.tokens)).strip()
+                    yield question, text, "cut off" if reply.finish == "length" else "kept" if text else "empty"
+                batch = [entry for entry in batch if not entry[0].finish]
+
+
+def main(options: Options) -> None:
+    from xihe.hf.folder import short_name
+    from xihe.hf.models import ForeignDecoder, load_model, load_tokenizer
+
+    path, device = options.out_path, choose_device(options.device)
+    if path.suffix.lower() != ".jsonl":
+        raise UserError(f"--out_path must name a .jsonl file, not {path}")
+    tokenizer, mark = load_tokenizer(options.teacher_path), {"teacher": short_name(options.teacher_path)}
+    kept, left_out = Journal(path, mark), Journal(path.with_name(f".{path.name}.left-out"), {})
+    # A question that failed is asked again only with other settings, which might give another answer.
+    settings = fingerprint(mark, options.teacher_4bit, [getattr(options, name) for name in vars(Decoding())])
+
+    with locked(path.with_name(f".{path.name}.lock"), path):
+        outcomes = {row["question"]: row["outcome"] for row in left_out.read() if row["settings"] == settings}
+        outcomes |= {fingerprint(*(Turn(**turn) for turn in row["messages"][:-1])): "kept" for row in kept.read()}
+        counts = Counter(outcomes.get(key, "new") for key, _ in questions(options, tokenizer))  # finds bad rows now
+        if new := counts.pop("new", 0):
+            log(f"Asking {new:,} questions; {counts.total():,} were asked before")
+            dtype = choose_dtype("auto", device)
+            model = ForeignDecoder(load_model(options.teacher_path, device, dtype, options.teacher_4bit))
+            asked = (question for key, question in questions(options, tokenizer) if key not in outcomes)
+            for question, text, outcome in progress_bar(iterable=answers(model, tokenizer, asked, options), total=new):
+                counts[outcome] += 1
+                if outcome == "kept":
+                    kept.append({"messages": [turn._asdict() for turn in (*question, Turn("assistant", text))]})
+                else:
+                    left_out.append({"question": fingerprint(*question), "outcome": outcome, "settings": settings})
+
+    failures = ", ".join(
+        f"{counts[outcome]:,} {outcome}" for outcome in ("cut off", "empty", "too long for the teacher")
+    )
+    if not counts["kept"]:
+        raise UserError(f"no answer was kept ({failures}). Try another --max_new_tokens")
+    print(f"{path} holds answers to {counts['kept']:,} of these {counts.total():,} questions. Left out: {failures}")
+
+
+if __name__ == "__main__":
+    run(main, Options)

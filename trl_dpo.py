@@ -1,0 +1,46 @@
+"""Align a Hugging Face model, ours or another's, with trl's DPOTrainer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dataset import train_and_validation
+from xihe.cli import REQUIRED, option, run
+from xihe.devices import autocast, choose_device, choose_dtype
+from xihe.preference.objective import PAIR_LENGTH, Preference
+from xihe.preference.scores import score
+from xihe.training.options import RunOptions
+
+
+@dataclass(kw_only=True)
+class Options(Preference, RunOptions):
+    model_path: str = option(REQUIRED, "a folder from convert_model.py, another model's folder, or a hub name")
+    save_dir: Path = option(Path("out"), "the result goes in trl/ under this folder")
+    save_as: str = option("DPO", "a name for the result")
+    max_seq_len: int = option(PAIR_LENGTH, "tokens per chat; longer pairs are dropped", at_least=1, at_most=32768)
+    learning_rate: float = option(2e-5, "the peak rate", above=0)
+
+
+def main(options: Options) -> None:
+    from xihe.hf.as_native import AsNative
+    from xihe.hf.dpo import dpo_trainer
+    from xihe.hf.folder import ModelFolder, short_name
+    from xihe.hf.models import base_fingerprint, load_model, load_tokenizer
+    from xihe.hf.trainer import fit_with_trainer
+
+    device, path = choose_device(options.device), options.model_path
+    dtype = choose_dtype(options.dtype, device)
+    tokenizer = load_tokenizer(path)
+    train, validation = train_and_validation("pair", tokenizer, options)
+    model, reference = (load_model(path, device, torch.float32) for _ in range(2))  # half would round the steps away
+    with autocast(device, dtype):
+        validation.reference.copy_(score(AsNative(reference), validation, [[row] for row in range(len(validation))]))
+    target = ModelFolder(options.save_dir, short_name(path), f"TRL-{options.save_as}", model, path)
+    build = dpo_trainer(train, reference, tokenizer.inner, options)
+    base = {"base_fingerprint": base_fingerprint(path)}
+    fit_with_trainer(build, model, train, validation, options.loss, options, target, dtype, base)
+
+
+if __name__ == "__main__":
+    run(main, Options)

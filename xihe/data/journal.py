@@ -1,0 +1,50 @@
+"""A JSONL file that grows a row at a time, so that a rerun goes on where the last one stopped."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from xihe.errors import UserError
+
+
+class Journal:
+    """The caller holds a lock on it. `mark` is in every row, and a file with other rows is never written to."""
+
+    def __init__(self, path: Path, mark: dict[str, str]) -> None:
+        self.path, self.mark = path, mark
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        """The rows so far. Read them before appending: that also mends a last line that a kill cut short."""
+        if not self.path.exists():
+            return
+        opening, whole = self._line({}).removesuffix(b"}\n"), 0
+        with self.path.open("r+b") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    row = json.loads(line) if line.decode("utf-8-sig").strip() else None
+                except ValueError:
+                    if not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
+                        file.truncate(whole)
+                        return
+                    raise UserError(
+                        f"{self.path}, line {number}: not a JSON row. Mend it, or name a new file"
+                    ) from None
+                if row is not None:
+                    if not (isinstance(row, dict) and row.items() >= self.mark.items()):
+                        wanted = json.dumps(self.mark, ensure_ascii=False)
+                        raise UserError(f"{self.path}, line {number}: the row does not have {wanted}. Name a new file")
+                    yield row
+                whole += len(line)
+            if whole and not line.endswith(b"\n"):  # as some editors save it
+                file.write(b"\n")
+
+    def _line(self, row: dict[str, Any]) -> bytes:
+        return json.dumps(self.mark | row, ensure_ascii=False).encode() + b"\n"
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self.path.open("ab") as file:
+            file.write(self._line(row))
+            file.flush()
+            os.fsync(file.fileno())
