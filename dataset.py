@@ -16,8 +16,9 @@ import torch
 from xihe.batch import Batch, PairBatch, Sample
 from xihe.console import log
 from xihe.data.cache import TokenFile, digest
-from xihe.data.jsonfile import find_files
-from xihe.data.layouts import Kind
+from xihe.data.mixing import mix, weighted_sources
+from xihe.data.records import Kind
+from xihe.data.sources import find_files
 from xihe.data.split import hold_out
 from xihe.errors import UserError
 from xihe.files import file_fingerprint, fingerprint
@@ -53,12 +54,11 @@ def cut_chat(is_target: np.ndarray, max_seq_len: int) -> list[Span]:
 def cut_records(file: TokenFile, max_seq_len: int) -> Iterator[tuple[Any, ...]]:
     """The rows of a file's SAMPLE table."""
     cut = cut_document if file.kind == "text" else cut_chat
-    for record in file.records:
-        start, size, origin = record.item()
-        for offset, length, truncated in cut(file.is_target[start : start + size], max_seq_len) or [(0, 0, False)]:
-            span = slice(start + offset, start + offset + length + 1)
-            targets = np.count_nonzero(file.is_target[span][1:])
-            yield span.start, length, targets, truncated, origin, digest(file.tokens[span].tobytes())
+    for start, origin, tokens, is_target in file.scan():
+        for offset, length, truncated in cut(is_target, max_seq_len) or [(0, 0, False)]:
+            span = slice(offset, offset + length + 1)
+            targets = np.count_nonzero(is_target[span][1:])
+            yield start + offset, length, targets, truncated, origin, digest(tokens[span].tobytes())
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,10 @@ class Pairs:
         return len(self.chosen)
 
     @property
+    def file_of(self) -> np.ndarray:
+        return self.chosen.file_of
+
+    @property
     def samples(self) -> np.ndarray:
         """Both sides as one: their sizes added, their hashes mixed."""
         both, other = self.chosen.samples.copy(), self.rejected.samples
@@ -231,13 +235,17 @@ def train_and_validation(kind: Kind, tokenizer: AnyTokenizer, options: RunOption
         log(f"{label}: {data.describe()}")
         return data
 
+    sources = weighted_sources(options.data_path, options.data_weights) if options.data_weights else None
     data = load(options.data_path, "Data")
     if options.val_path:
-        validation = load(options.val_path, "Validation")
+        train, validation = data, load(options.val_path, "Validation")
         if seen := np.isin(validation.samples["digest"], data.samples["digest"]).sum():
             log(f"{seen:,} of the validation samples are also training samples, which flatters val_loss.")
-        return data, validation
-    held = hold_out(data.samples["origin"], data.samples["digest"], options.val_ratio)
-    if held.any():
-        log(f"Validation: {held.sum():,} of these samples are held out")
-    return data.select(~held), data.select(held)
+    else:
+        held = hold_out(data.samples["origin"], data.samples["digest"], options.val_ratio)
+        if held.any():
+            log(f"Validation: {held.sum():,} of these samples are held out")
+        train, validation = data.select(~held), data.select(held)
+    if sources:  # after the split, so that no repeat of a held-out sample is trained on
+        train = train.select(mix(sources, train.file_of, train.samples["targets"], options.seed))
+    return train, validation

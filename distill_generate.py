@@ -10,16 +10,16 @@ from typing import Any, Literal
 from xihe.cli import REQUIRED, option, run
 from xihe.console import log, progress_bar
 from xihe.data.journal import Journal
-from xihe.data.jsonfile import find_files
-from xihe.data.layouts import BadRow, Chat, Turn, parse_record
+from xihe.data.layouts import parse_record
 from xihe.data.options import DataOptions
 from xihe.data.reader import Skipped, read_records
+from xihe.data.records import BadRow, Chat, Turn
+from xihe.data.sources import find_files
 from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
 from xihe.errors import UserError
 from xihe.files import fingerprint
 from xihe.inference.generate import Reply, decode_steps
 from xihe.inference.sampling import Decoding
-from xihe.result import locked
 from xihe.tokenizer import AnyTokenizer
 
 Question = Sequence[Turn]  # a chat without its last answer
@@ -82,14 +82,12 @@ def main(options: Options) -> None:
     from xihe.hf.models import ForeignDecoder, load_model, load_tokenizer
 
     path, device = options.out_path, choose_device(options.device)
-    if path.suffix.lower() != ".jsonl":
-        raise UserError(f"--out_path must name a .jsonl file, not {path}")
     tokenizer, mark = load_tokenizer(options.teacher_path), {"teacher": short_name(options.teacher_path)}
-    kept, left_out = Journal(path, mark), Journal(path.with_name(f".{path.name}.left-out"), {})
+    kept, left_out = Journal.with_notes(path, mark)
     # A question that failed is asked again only with other settings, which might give another answer.
     settings = fingerprint(mark, options.teacher_4bit, [getattr(options, name) for name in vars(Decoding())])
 
-    with locked(path.with_name(f".{path.name}.lock"), path):
+    with kept.lock():
         outcomes = {row["question"]: row["outcome"] for row in left_out.read() if row["settings"] == settings}
         outcomes |= {fingerprint(*(Turn(**turn) for turn in row["messages"][:-1])): "kept" for row in kept.read()}
         counts = Counter(outcomes.get(key, "new") for key, _ in questions(options, tokenizer))  # finds bad rows now

@@ -13,8 +13,8 @@ from xihe.checkpoint import Checkpoint
 from xihe.cli import option, run
 from xihe.console import log
 from xihe.data.cache import TokenFile
-from xihe.data.jsonfile import find_files
 from xihe.data.options import DataOptions
+from xihe.data.sources import find_files
 from xihe.devices import DEVICE_HELP, choose_device
 from xihe.errors import UserError
 from xihe.evaluation.loss import measure

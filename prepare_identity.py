@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from xihe.cli import Flags, option, run
-from xihe.data.jsonfile import read_rows
-from xihe.data.layouts import as_messages
+from xihe.data.formats import read_rows
+from xihe.data.records import as_messages
 from xihe.errors import UserError
 from xihe.files import write_jsonl
 from xihe.starter.identity import Exchange, identity_exchanges

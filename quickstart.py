@@ -18,8 +18,8 @@ from xihe.checkpoint import Checkpoint
 from xihe.cli import Flags, option, run
 from xihe.console import log, printable
 from xihe.data.cache import TokenFile
-from xihe.data.jsonfile import find_files
-from xihe.data.layouts import Turn
+from xihe.data.records import Turn
+from xihe.data.sources import find_files
 from xihe.devices import DEVICE_HELP
 from xihe.errors import UserError
 from xihe.files import write_jsonl

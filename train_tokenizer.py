@@ -10,10 +10,10 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from xihe.cli import option, run
 from xihe.console import log
-from xihe.data.jsonfile import find_files
-from xihe.data.layouts import as_text
 from xihe.data.options import DataOptions
 from xihe.data.reader import Skipped, read_records
+from xihe.data.sources import find_files
+from xihe.data.values import as_text, named
 from xihe.errors import UserError
 from xihe.export.tokenizer import write_tokenizer
 from xihe.tokenizer import CONTROL_TOKENS, Tokenizer
@@ -36,7 +36,7 @@ class Options(DataOptions):
 def strings_in(value: Any) -> list[str]:
     """A document's text, or every string of any other row: a vocabulary does not care who said what."""
     if isinstance(value, dict):
-        value = value.get("text") or list(value.values())
+        value = named(value).get("text") or list(value.values())
     if isinstance(value, list):
         return [text for item in value for text in strings_in(item)]
     return [as_text(value, "a value")] if isinstance(value, str) else []

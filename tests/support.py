@@ -17,7 +17,7 @@ import pretrain
 from model import XiheConfig, XiheForCausalLM
 from xihe.adapters.stored import METHODS, StoredAdapter, find_adapter
 from xihe.checkpoint import Checkpoint
-from xihe.data.layouts import as_messages
+from xihe.data.records import as_messages
 from xihe.result import Description, RoleFacts
 from xihe.tokenizer import Tokenizer
 from xihe.training.gradient import Accumulator

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from xihe.console import log
+
 
 def _draft(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,6 +29,19 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_write(path: Path) -> Iterator[IO[bytes]]:
+    """As `atomic_write`, but a different earlier file is kept, hidden so that it is not read with its folder."""
+    with atomic_write(path) as file:
+        yield file
+        file.flush()
+        if path.exists() and (earlier := file_fingerprint(path)) != file_fingerprint(_draft(path)):
+            kept = path.parent / ".replaced" / earlier / path.name
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(kept)
+            log(f"Moved the earlier {path} to {kept}")
 
 
 @contextmanager

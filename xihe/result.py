@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from xihe.console import log
 from xihe.errors import UserError
 from xihe.files import atomic_write
+from xihe.locks import locked
 from xihe.tokenizer import Tokenizer
 
 BEST = "-best"
@@ -67,18 +67,6 @@ def new_replaced_folder(save_dir: Path) -> Path:
             continue
         break
     return folder
-
-
-@contextmanager
-def locked(lock_path: Path, guarded: Path) -> Iterator[None]:
-    """The system frees the lock however the process ends."""
-    lock_path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(lock_path).acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"another run is writing {guarded}. Wait for it, or use another name") from None
-    with held:
-        yield
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import tokenizers
 
 from xihe import ROOT
 from xihe.data.chatml import ANSWER_HEADER, Control, Encoded, pieces
-from xihe.data.layouts import Chat, Document, Record, Turn
+from xihe.data.records import Chat, Document, Record, Turn
 from xihe.errors import UserError
 from xihe.files import fingerprint
 

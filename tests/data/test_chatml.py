@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from train_tokenizer import train_bpe
-from xihe.data.layouts import Chat, Turn
+from xihe.data.records import Chat, Turn
 from xihe.tokenizer import BUILT_IN
 
 AWKWARD = st.lists(st.sampled_from(["\n", " ", "\r\n", "\t", "a", "好", "🙂", ".", "'s", "7", "<think>"]), min_size=1)

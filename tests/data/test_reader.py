@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from tests.support import run
 from xihe.data import jsonfile
-from xihe.data.jsonfile import find_files
-from xihe.data.layouts import Chat, Document, Turn, parse_record
+from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, read_records
+from xihe.data.records import Chat, Document, Turn
+from xihe.data.sources import find_files
 from xihe.errors import UserError
 
 ROWS = [{"text": "你好\u2028world"}, {"text": "two\nlines"}]
@@ -93,7 +94,7 @@ def test_an_array_streams_whole_wherever_its_chunks_end(rows, chunk_size, indent
     text = io.StringIO(json.dumps(rows, indent=indent))
     streamed = list(jsonfile._array_rows(text, Path("x"), chunk_size))
     assert [row.value for row in streamed] == rows
-    assert [row.line for row in streamed] == [2 + 3 * index if indent else 1 for index in range(len(rows))]
+    assert [row.place for row in streamed] == [f"line {2 + 3 * index if indent else 1}" for index in range(len(rows))]
 
 
 TURNS = [("system", "S"), ("user", "Q\nmore"), ("assistant", "A"), ("user", "Q2\nIn"), ("assistant", "A2")]
@@ -109,10 +110,32 @@ SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "val
         {"conversations": SHAREGPT[1:], "system": "S"},
         {"conversations": [{"content": text} for _, text in TURNS[1:]], "system": "S"},
         {"system": "S", "history": [["Q\nmore", "A"]], "instruction": "Q2", "input": "In", "output": "A2", "text": "x"},
+        {"system": "S", "history": [["Q\nmore", "A"]], "Question": "Q2", "context": "In", "Answer": "A2", "id": 7},
+        {"system": "S", "history": '[["Q\\nmore", "A"]]', "query": "Q2\nIn", "response": "A2", "input": None},
+        {
+            "system": "S",
+            "history": [["Q\nmore", "A"]],
+            "instruction": "Q2",
+            "instances": [{"input": "In", "output": "A2"}],
+        },
+        {
+            "prompt": [{"role": role, "content": text} for role, text in TURNS[:-1]],
+            "completion": [ANSWER | {"content": "A2"}],
+        },
+        {"messages": [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS]},
+        {"messages": json.dumps([{"role": role, "content": text} for role, text in TURNS])},
     ],
 )
 def test_every_layout_gives_the_same_chat(tmp_path, row):
     assert read(tmp_path, json.dumps(row)) == [Chat(tuple(Turn(*turn) for turn in TURNS))]
+
+
+def test_each_instance_is_a_chat(tmp_path):
+    row = {"instruction": "Double", "instances": [{"input": 1, "output": 2}, {"input": 2, "output": 4}]}
+    assert [[text for _, text in chat.turns] for chat in read(tmp_path, json.dumps(row))] == [
+        ["Double\n1", "2"],
+        ["Double\n2", "4"],
+    ]
 
 
 def test_a_number_stays_as_it_was_typed(tmp_path):
@@ -130,13 +153,22 @@ def test_a_number_stays_as_it_was_typed(tmp_path):
         ({"messages": [QUESTION, {"content": "A"}]}, '"role" must be text'),
         ({"messages": [QUESTION]}, "no assistant turn"),
         ({"messages": [QUESTION, ANSWER | {"content": " "}]}, "turn 2 .assistant. is empty"),
-        ({"messages": [QUESTION, {"role": "tool", "content": "x"}, ANSWER]}, "'tool' is not supported"),
-        ({"messages": [QUESTION, ANSWER | {"tool_calls": [{}]}]}, "tool_calls"),
+        ({"messages": [QUESTION, {"role": "critic", "content": "x"}, ANSWER]}, "'critic' is not supported"),
+        ({"messages": [QUESTION, ANSWER, {"role": "tool", "content": "x"}]}, "no tool call comes before"),
+        ({"messages": [QUESTION, ANSWER | {"tool_calls": [{}]}]}, '"name" must be text'),
+        ({"messages": [QUESTION, ANSWER | {"function_call": {"name": "f", "arguments": "{cut"}}]}, "not valid JSON"),
+        ({"messages": [QUESTION | {"content": [{"type": "image_url"}]}, ANSWER]}, "reads only text"),
+        ({"messages": [QUESTION, ANSWER], "images": ["a.png"]}, "reads only text"),
+        ({"messages": [QUESTION, ANSWER | {"content": "", "reasoning": "Hm"}]}, "is empty"),
+        ({"messages": [QUESTION, ANSWER], "tools": ["search"]}, "list of functions"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "multiple-choice"),
+        ({"question": "Q", "answer": "42", "response": "It is 42"}, 'both "answer" and "response"'),
+        ({"instruction": "Q", "instances": []}, "instances"),
         ({"messages": [QUESTION, ANSWER | {"weight": 0}]}, "not to be learned"),
         ({"messages": [QUESTION, ANSWER], "label": False}, "unpaired"),
-        ({"instruction": "Q", "output": None}, '"output" must be text'),
+        ({"instruction": "Q", "output": None}, "This row has: instruction"),
         ({"instruction": "Q", "output": "A", "history": ["Q", "A"]}, "pairs"),
-        ({"body": "x"}, "this row has: body"),
+        ({"body": "x"}, "This row has: body"),
     ],
 )
 def test_a_row_that_could_be_misread_is_refused_with_the_cause(tmp_path, row, cause):
@@ -163,7 +195,24 @@ def test_the_reader_needs_only_the_standard_library():
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("sft/alpaca_zh_demo.json", 952), ("sft/oaast_sft_zh.json", 660), ("domain/zh_song_ci.jsonl.gz", 8649)],
+    [
+        ("sft/alpaca_en_demo.json", 945),
+        ("sft/alpaca_zh_demo.json", 952),
+        ("sft/belle_seed_tasks_zh.jsonl", 168),
+        ("sft/glaive_toolcall_en_demo.json", 253),
+        ("sft/gsm8k_chat_en.jsonl", 479),
+        ("sft/oaast_sft_zh.json", 660),
+        ("sft/reason_tool_use_en.jsonl", 46),
+        ("sft/self_instruct_en.jsonl", 167),
+        ("sft/stock_function_call_en.jsonl", 92),
+        ("domain/zh_song_ci.jsonl.gz", 8649),
+    ],
 )
 def test_real_files_are_read_whole(real_data, name, rows):
     assert sum(1 for _ in read_records(real_data / name, parse_record)) == rows
+
+
+def test_the_real_chats_whose_tool_call_was_translated_into_prose_are_named(real_data):
+    skipped = Skipped()
+    assert len(list(read_records(real_data / "sft/glaive_toolcall_zh_demo.json", parse_record, skipped))) == 245
+    assert ["no tool call comes before" in example for example in skipped.examples] == [True, True]

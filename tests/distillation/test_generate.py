@@ -9,7 +9,7 @@ import transformers
 import distill_generate
 from dataset import load_data
 from tests.support import CHATS, chat_rows, random_model, save_model, write_rows
-from xihe.data.layouts import as_messages
+from xihe.data.records import as_messages
 from xihe.errors import UserError
 from xihe.export.folder import export
 from xihe.hf.models import ForeignDecoder

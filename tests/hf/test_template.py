@@ -6,7 +6,7 @@ import transformers
 
 from dataset import load_data
 from tests.support import CHATS, SMOL, chat_rows, write_rows
-from xihe.data.layouts import BadRow, Chat, Turn
+from xihe.data.records import BadRow, Chat, Turn
 from xihe.errors import UserError
 from xihe.hf.models import load_tokenizer
 from xihe.hf.template import TemplateTokenizer

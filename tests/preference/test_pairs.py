@@ -4,7 +4,7 @@ import pytest
 
 from dataset import load_data
 from tests.support import chat_rows, write_rows
-from xihe.data.layouts import as_messages
+from xihe.data.records import as_messages
 from xihe.errors import UserError
 
 Q = {"role": "user", "content": "Q"}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
 from xihe.cli import Flags, option
-from xihe.data.layouts import Chat, Turn
+from xihe.data.records import Chat, Turn
 from xihe.tokenizer import Tokenizer
 
 OPENING = "You are a helpful assistant. 你是一个乐于助人的助手。"

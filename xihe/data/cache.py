@@ -12,8 +12,10 @@ import numpy as np
 from filelock import FileLock
 
 from xihe.console import log, progress_bar
-from xihe.data.layouts import BadRow, Document, Kind, Record, parse_record
+from xihe.data.formats import format_of
+from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, bad_row_error, read_records
+from xihe.data.records import BadRow, Document, Kind, Record
 from xihe.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
 from xihe.tokenizer import AnyTokenizer
 
@@ -47,7 +49,7 @@ class TokenFile:
         # The reader's own code is part of the key, so an upgrade can never be served stale tokens.
         code = [*map(file_fingerprint, sorted(Path(__file__).parent.glob("*.py"))), code_fingerprint(type(tokenizer))]
         cache_home().mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
-        self._folder = cache_home() / fingerprint(self.fingerprint, tokenizer.fingerprint, code)
+        self._folder = cache_home() / fingerprint(self.fingerprint, format_of(path), tokenizer.fingerprint, code)
         self._lock = FileLock(f"{self._folder}.lock")  # ranks wait while one of them tokenizes
         with self._lock:
             if not self._folder.exists():
@@ -67,6 +69,14 @@ class TokenFile:
     def record(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         start, length, _ = self.records[index].item()
         return self.tokens[start : start + length].astype(np.int64), self.is_target[start : start + length]
+
+    def scan(self) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
+        """Every record's start, origin, tokens and targets. Read, not mapped: mapped pages would pile up in memory."""
+        with (self._folder / "tokens.bin").open("rb") as tokens, (self._folder / "targets.bin").open("rb") as targets:
+            for record in self.records:
+                start, length, origin = record.item()
+                ids = np.frombuffer(tokens.read(length * self.tokens.itemsize), self.tokens.dtype)
+                yield start, origin, ids, np.frombuffer(targets.read(length), np.bool_)
 
     def derived(self, key: str, dtype: np.dtype, compute: Callable[[], Iterable[Any]]) -> np.ndarray:
         """A table computed from the tokens, cached beside them."""

@@ -1,18 +1,12 @@
 """How a record is laid out, and which parts of it are targets. Training and chat both come here."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xihe.data.layouts import Chat, Document
+from xihe.data.records import Chat, Document
 
-# The same format for other engines. A test holds it equal to the code below.
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 ANSWER_HEADER = "assistant\n"
 
 
@@ -25,6 +19,24 @@ class Control(Enum):
 class Encoded(NamedTuple):
     ids: list[int]
     is_target: list[bool]
+
+
+def with_tools(system: str, tools: Sequence[dict[str, Any]]) -> str:
+    listed = "".join(f"{json.dumps(tool, ensure_ascii=False)}\n" for tool in tools)
+    how = 'Call one as <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
+    return "\n\n".join(filter(None, [system, f"<tools>\n{listed}</tools>\n{how}"]))
+
+
+def answer_text(reasoning: str, text: str, calls: Sequence[dict[str, Any]]) -> str:
+    """The Hermes form, which vLLM's `hermes` tool parser reads."""
+    thought = f"<think>\n{reasoning.strip()}\n</think>\n\n" if reasoning.strip() else ""
+    tagged = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
+    return thought + "\n".join(filter(None, [text, *tagged]))
+
+
+def results_text(results: Sequence[str]) -> str:
+    """Tools' results come back in one user turn, so they are never targets."""
+    return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
 
 
 def pieces(record: Document | Chat) -> Iterator[tuple[str | Control, bool]]:

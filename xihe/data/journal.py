@@ -3,17 +3,29 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from xihe.errors import UserError
+from xihe.locks import locked
 
 
 class Journal:
-    """The caller holds a lock on it. `mark` is in every row, and a file with other rows is never written to."""
+    """`mark` is in every row, and a file with other rows is never written to."""
 
     def __init__(self, path: Path, mark: dict[str, str]) -> None:
         self.path, self.mark = path, mark
+
+    @classmethod
+    def with_notes(cls, path: Path, mark: dict[str, str]) -> tuple["Journal", "Journal"]:
+        """A data file, and a hidden one beside it for the work that gave no row."""
+        if path.suffix.lower() != ".jsonl":
+            raise UserError(f"the output must be a .jsonl file, not {path}")
+        return cls(path, mark), cls(path.with_name(f".{path.name}.left-out"), {})
+
+    def lock(self) -> AbstractContextManager[None]:
+        return locked(self.path.with_name(f".{self.path.name}.lock"), self.path)
 
     def read(self) -> Iterator[dict[str, Any]]:
         """The rows so far. Read them before appending: that also mends a last line that a kill cut short."""
@@ -43,8 +55,8 @@ class Journal:
     def _line(self, row: dict[str, Any]) -> bytes:
         return json.dumps(self.mark | row, ensure_ascii=False).encode() + b"\n"
 
-    def append(self, row: dict[str, Any]) -> None:
+    def append(self, *rows: dict[str, Any]) -> None:
         with self.path.open("ab") as file:
-            file.write(self._line(row))
+            file.write(b"".join(map(self._line, rows)))
             file.flush()
             os.fsync(file.fileno())

@@ -1,19 +1,15 @@
-"""Stream the rows of a JSONL file or a JSON array, plain or gzip, each with its line number."""
+"""Stream the rows of a JSONL file or a JSON array, each with its line number."""
 
-import gzip
 import io
 import json
 import re
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
-from xihe.console import log
+from xihe.data.records import Row
+from xihe.data.values import MAX_ROW_CHARS, Number
 from xihe.errors import UserError
-
-SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz")
-MAX_ROW_CHARS = 10_000_000
 
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it into several rows"
 _NOT_UTF8 = "the text is not valid UTF-8. Save the file as UTF-8"
@@ -21,71 +17,25 @@ _BAD_BYTE = re.compile("[\udc80-\udcff]")  # how surrogateescape marks a byte th
 _GAP = re.compile(r"[\s,]*")
 
 
-class Row(NamedTuple):
-    line: int
-    value: Any = None
-    problem: str | None = None  # why the row could not be read
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Keys match in any letter case. Of a repeated key, json would silently keep the last value only."""
+    """Of a repeated key, json would silently keep the last value only."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key.strip().lower(), value) != value:
+        if fields.setdefault(key, value) != value:
             raise ValueError(f"the key {key!r} appears twice with different values")
     return fields
 
 
-# Numbers stay as they were typed: an answer of 3.10 must not become 3.1.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_without_repeats, strict=False)
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=_without_repeats, strict=False)
 
 
-def find_files(paths: Sequence[str]) -> list[Path]:
-    """Expand files, folders and comma-separated lists of them."""
-    files: list[Path] = []
-    for given in paths:
-        for name in [given] if Path(given).exists() else map(str.strip, given.split(",")):
-            if not name:
-                continue
-            path = Path(name).expanduser()
-            if path.is_dir():
-                files += _files_in(path)
-            elif path.is_file():
-                files.append(path)
-            else:
-                raise UserError(f"{path}: no such file or folder (looked from {Path.cwd()})")
-    if not files:
-        raise UserError("the data path is empty. Name a file or a folder")
-    return files
-
-
-def _files_in(folder: Path) -> list[Path]:
-    visible = [
-        path
-        for path in sorted(folder.rglob("*"), key=Path.as_posix)
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
-    files = [path for path in visible if path.name.lower().endswith(SUFFIXES)]
-    if not files:
-        raise UserError(f"{folder} holds no data files ({', '.join(SUFFIXES)})")
-    if others := sorted(set(visible) - set(files)):
-        names = ", ".join(path.name for path in others[:5]) + (", ..." if len(others) > 5 else "")
-        log(f"{folder}: passing over {len(others)} file(s) that are not JSON: {names}")
-    return files
-
-
-def read_rows(path: Path) -> Iterator[Row]:
+def json_rows(raw: Any, path: Path) -> Iterator[Row]:
     """The content decides between JSONL and an array, whatever the file is called."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-            head = text.read(4096).lstrip()
-            text.seek(0)
-            spans_lines = re.match(r"\[|\{[ \t]*\n", head)
-            yield from _array_rows(text, path) if spans_lines else _line_rows(text)
-    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is damaged or cut off ({error}). Copy or download it again") from None
+    text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="surrogateescape")
+    head = text.read(4096).lstrip()
+    text.seek(0)
+    spans_lines = re.match(r"\[|\{[ \t]*\n", head)
+    yield from _array_rows(text, path) if spans_lines else _line_rows(text)
 
 
 def _explain(error: Exception, source: str) -> str:
@@ -101,15 +51,15 @@ def _line_rows(text: TextIO) -> Iterator[Row]:
     while line := text.readline(MAX_ROW_CHARS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARS:
-            yield Row(number, problem=_TOO_LONG)
+            yield Row(f"line {number}", problem=_TOO_LONG)
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW_CHARS)
         # Files joined with `cat` keep their byte-order marks, and rows copied from an array keep their commas.
         elif line := line.removeprefix("\ufeff").strip().removesuffix(","):
             try:
-                row = Row(number, _DECODER.decode(line), _NOT_UTF8 if _BAD_BYTE.search(line) else None)
+                row = Row(f"line {number}", _DECODER.decode(line), _NOT_UTF8 if _BAD_BYTE.search(line) else None)
             except (ValueError, RecursionError) as error:
-                row = Row(number, problem=_explain(error, line))
+                row = Row(f"line {number}", problem=_explain(error, line))
             yield row
 
 
@@ -143,8 +93,8 @@ def _array_rows(text: TextIO, path: Path, chunk_size: int = 1 << 20) -> Iterator
             line += buffer.count("\n", at, stop)
             raise UserError(f"{path}, line {line}: {problem}") from None
         if end - at > MAX_ROW_CHARS:
-            yield Row(line, problem=_TOO_LONG)
+            yield Row(f"line {line}", problem=_TOO_LONG)
         else:
-            yield Row(line, value, _NOT_UTF8 if _BAD_BYTE.search(buffer, at, end) else None)
+            yield Row(f"line {line}", value, _NOT_UTF8 if _BAD_BYTE.search(buffer, at, end) else None)
         line += buffer.count("\n", at, end)
         at = end

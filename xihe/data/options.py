@@ -7,5 +7,5 @@ from xihe.cli import REQUIRED, Flags, option
 
 @dataclass(kw_only=True)
 class DataOptions(Flags):
-    data_path: list[str] = option(REQUIRED, "JSON or JSONL files or folders, spaced or with commas", positional=True)
+    data_path: list[str] = option(REQUIRED, "data files or folders, spaced or with commas", positional=True)
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")

@@ -1,13 +1,14 @@
-"""The record reader that every command shares. It needs the standard library alone."""
+"""The record reader that every command shares. For JSON it needs the standard library alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from xihe.console import log
-from xihe.data.jsonfile import read_rows
-from xihe.data.layouts import BadRow
+from xihe.data.formats import read_rows
+from xihe.data.layouts import split_row
+from xihe.data.records import BadRow, Row
 from xihe.errors import UserError
 
 RecordT = TypeVar("RecordT")
@@ -31,16 +32,22 @@ def bad_row_error(path: Path, problem: str) -> UserError:
 
 def read_records(path: Path, parse: Callable[[Any], RecordT], skipped: Skipped | None = None) -> Iterator[RecordT]:
     """Parse each row of a file. A bad row is an error, or is counted in `skipped` when that is given."""
-    for line, value, problem in read_rows(path):
+    return parse_rows(path, read_rows(path), parse, skipped)
+
+
+def parse_rows(
+    path: Path, rows: Iterable[Row], parse: Callable[[Any], RecordT], skipped: Skipped | None
+) -> Iterator[RecordT]:
+    for place, value, problem in rows:
         try:
             if problem:
                 raise BadRow(problem)
-            record = parse(value)
+            records = [parse(row) for row in split_row(value)]
         except BadRow as error:
             if skipped is None:
-                raise bad_row_error(path, f"line {line}: {error}") from None
+                raise bad_row_error(path, f"{place}: {error}") from None
             skipped.count += 1
             if len(skipped.examples) < 3:
-                skipped.examples.append(f"line {line}: {error}")
+                skipped.examples.append(f"{place}: {error}")
         else:
-            yield record
+            yield from records

@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
-from xihe.data.chatml import CHAT_TEMPLATE
 from xihe.files import write_json, write_text
 from xihe.tokenizer import END_OF_TEXT, TURN_END, Tokenizer
+
+CHAT_TEMPLATE = Path(__file__).with_name("chat_template.jinja").read_text(encoding="utf-8")
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, chat: bool = True) -> None:

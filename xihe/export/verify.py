@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from xihe.data.layouts import Turn
+from xihe.data.messages import parse_chat
+from xihe.data.records import Turn
 from xihe.errors import UserError
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
@@ -19,6 +20,15 @@ _CHATS = [
     [Turn("user", "你是谁？")],
     [Turn("system", "Be brief."), Turn("user", _TEXTS[0]), Turn("assistant", _TEXTS[1]), Turn("user", "Why?")],
 ]
+_WITH_TOOLS: dict[str, Any] = {
+    "tools": [{"type": "function", "function": {"name": "weather"}}],
+    "messages": [
+        {"role": "user", "content": "冷吗？"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "北京"}}}]},
+        {"role": "tool", "content": "-3"},
+        {"role": "assistant", "reasoning_content": "Below zero.", "content": "冷。"},
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,10 @@ def verify(
         messages = [turn._asdict() for turn in turns]
         theirs = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
         _require(theirs["input_ids"] == tokenizer.chat_prompt(turns), "the chat template gives other tokens")
+
+    theirs = their_tokenizer.apply_chat_template(_WITH_TOOLS["messages"], tools=_WITH_TOOLS["tools"], return_dict=True)
+    (ours,) = tokenizer.encode_records([parse_chat(_WITH_TOOLS)])
+    _require(theirs["input_ids"] == ours.ids, "the chat template gives other tokens for tools")
 
     difference, tokens = compare_logits(exported, native, tokenizer, context)
 

@@ -9,8 +9,9 @@ from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
 from xihe.data.chatml import Encoded
-from xihe.data.layouts import BadRow, Chat, Document, Record, Turn
+from xihe.data.records import BadRow, Chat, Document, Record, Turn
 from xihe.errors import UserError
+from xihe.export.tokenizer import CHAT_TEMPLATE
 from xihe.files import fingerprint
 from xihe.tokenizer import BYTE_OF
 
@@ -97,6 +98,10 @@ class TemplateTokenizer:
             raise UserError("the model's chat template does not end an answer with a stop token, so it cannot be tuned")
         return encoded
 
+    @property
+    def _has_its_own_tool_format(self) -> bool:
+        return "tool" in str(self.inner.chat_template) and self.inner.chat_template != CHAT_TEMPLATE
+
     def check(self, record: Record) -> None:
         if not self.has_template:
             raise UserError(
@@ -105,6 +110,8 @@ class TemplateTokenizer:
         for part in record.parts:
             if not isinstance(part, Chat):
                 raise BadRow("this is a document, but chats are expected here")
+            if part.uses_tools and self._has_its_own_tool_format:
+                raise BadRow("this chat uses tools, which the model's own template writes in another way than Xihe")
             self._render(part.turns)
 
     def token_map(self) -> dict[str, int]:

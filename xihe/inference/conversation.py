@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from xihe.data.layouts import Turn
+from xihe.data.records import Turn
 from xihe.errors import UserError
 from xihe.inference.generate import Reply, decode_steps
 from xihe.inference.sampling import Decoding

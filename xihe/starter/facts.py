@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from xihe.data.layouts import as_messages
+from xihe.data.records import as_messages
 from xihe.files import write_jsonl
 
 SOURCE = "xihe fact tables (model-written)"

@@ -15,7 +15,16 @@ _FREE = {
     *("save_dir", "model_name", "data_path", "val_path", "val_ratio", "skip_bad_rows", "tokenizer_path", "init_from"),
     *("batch_size", "accumulation_steps", "device", "compile", "gradient_checkpointing", "num_workers"),
     *("log_interval", "save_interval", "eval_interval", "restart"),
-    *("student_name", "teacher_name", "teacher_role", "teacher_path", "peft_method", "adapter_name", "adapter_path"),
+    *(
+        "data_weights",
+        "student_name",
+        "teacher_name",
+        "teacher_role",
+        "teacher_path",
+        "peft_method",
+        "adapter_name",
+        "adapter_path",
+    ),
 }
 
 
@@ -26,6 +35,7 @@ class RunOptions(DataOptions):
     restart: bool = option(False, "begin afresh instead of resuming an interrupted run")
 
     max_seq_len: int = option(512, "tokens per sample", at_least=1, at_most=32768)
+    data_weights: str | None = option(None, "how often each --data_path is seen in an epoch, such as 1,0.2 or 1,5")
     val_ratio: float | None = option(None, "share to hold out; 0 for none (default: about 1%)", at_least=0, below=1)
     val_path: list[str] | None = option(None, "validate on these files instead")
 

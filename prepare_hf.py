@@ -1,0 +1,99 @@
+"""Turn a Hugging Face data set, or a local file, into JSONL for training, by naming its fields."""
+
+import json
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from xihe.cli import REQUIRED, Flags, option, run
+from xihe.data.hub import dataset_records
+from xihe.data.layouts import parse_record
+from xihe.data.reader import Skipped
+from xihe.data.records import Chat, Document, EmptyText, Record
+from xihe.data.values import as_text, named
+from xihe.errors import UserError
+from xihe.files import replacing_write
+
+
+@dataclass(kw_only=True)
+class Options(Flags):
+    dataset: str = option(REQUIRED, "a hub name, a data set's folder, or a JSON, CSV, Excel or Parquet file")
+    config_name: str | None = option(None, "the subset, for a data set that has several")
+    split: str = option("train", "the split; a single file has no other")
+    question_fields: str = option("", "for chats and pairs: the fields of the question, with commas between them")
+    answer_field: str = option("", "for chats: the field of the answer")
+    chosen_field: str = option("", "for pairs: the field of the better answer")
+    rejected_field: str = option("", "for pairs: the field of the worse answer")
+    system_field: str = option("", "for chats and pairs: the field of a system turn")
+    text_fields: str = option("", "for documents: the fields of the text, with commas between them")
+    output_path: Path = option(Path("data/sft_hf.jsonl"), "JSONL file to write")
+    max_samples: int | None = option(None, "stop after this many rows, without fetching the rest", at_least=1)
+    skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
+
+    def mapping(self) -> dict[str, list[str]]:
+        """From each key of a known layout to the fields that fill it. Empty: the rows are in a known layout."""
+        flags = {"text": self.text_fields, "question": self.question_fields, "system": self.system_field}
+        flags |= {"answer": self.answer_field, "chosen": self.chosen_field, "rejected": self.rejected_field}
+        given = {key: [name.strip().lower() for name in names.split(",")] for key, names in flags.items() if names}
+        chats = [{"question", "answer"}, {"question", "chosen", "rejected"}, {"chosen", "rejected"}]
+        if given and given.keys() != {"text"} and given.keys() - {"system"} not in chats:
+            raise UserError(
+                "give --text_fields; or --question_fields with --answer_field, or with --chosen_field and "
+                "--rejected_field; or none of them, for rows in a layout that Xihe knows"
+            )
+        return given
+
+
+def mapped(row: Any, mapping: dict[str, list[str]]) -> dict[str, Any]:
+    fields = named(row)
+    result = {}
+    for key, names in mapping.items():
+        values = {name: fields[name] for name in names if name in fields}
+        if len(names) == 1 and isinstance(fields.get(names[0]), list | dict):  # messages, for the layouts to read
+            result[key] = fields[names[0]]
+        else:
+            result[key] = "\n".join(text for name, value in values.items() if (text := as_text(value, name)).strip())
+    return result
+
+
+def as_row(record: Record) -> dict[str, Any]:
+    if isinstance(record, Document):
+        return {"text": record.text} | ({"source": record.source} if record.source else {})
+    sides = [[turn._asdict() for turn in chat.turns] for chat in record.parts]
+    return dict(zip(["conversations"] if isinstance(record, Chat) else ["chosen", "rejected"], sides, strict=True))
+
+
+def main(options: Options) -> None:
+    mapping, skipped, path = options.mapping(), Skipped(), options.output_path
+    if path.suffix.lower() != ".jsonl" or path.resolve() == Path(options.dataset).resolve():
+        raise UserError(f"--output_path must name a .jsonl file other than the input, not {path}")
+    empty = written = 0
+
+    def parse(row: Any) -> Record | None:
+        """Large sets all have a few empty rows, which are only counted."""
+        nonlocal empty
+        try:
+            record = parse_record(mapped(row, mapping) if mapping else row)
+            if not isinstance(record, Document) or record.text.strip():
+                return record
+        except EmptyText:
+            pass
+        empty += 1
+        return None
+
+    fields = [name for names in mapping.values() for name in names]
+    source = (options.dataset, options.config_name, options.split)
+    records = dataset_records(*source, fields, parse, skipped if options.skip_bad_rows else None)
+    with replacing_write(path) as file:
+        for record in islice(filter(None, records), options.max_samples):
+            file.write(json.dumps(as_row(record), ensure_ascii=False).encode() + b"\n")
+            written += 1
+        skipped.report(Path(options.dataset))
+        if not written:
+            raise UserError(f"{options.dataset} gave no rows ({empty:,} empty, {skipped.count:,} bad)")
+    print(f"Wrote {written:,} rows to {path}; left out {empty:,} with an empty text and {skipped.count:,} bad ones")
+
+
+if __name__ == "__main__":
+    run(main, Options)

@@ -1,0 +1,201 @@
+"""CSV, Excel, Parquet and text files, as people save them."""
+
+import csv
+import datetime
+import gzip
+import io
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dataset import load_data
+from xihe.data import tables, textfile
+from xihe.data.layouts import parse_record
+from xihe.data.reader import read_records
+from xihe.data.sources import find_files
+from xihe.errors import UserError
+
+EXCHANGES = [
+    ["退货需要几天？", "一般是三到五个工作日，\n节假日顺延。"],
+    ['Code, or "PIN"; which?', "007"],
+    ["Region?", "NA"],
+    ["Price?", "3.10"],
+]
+
+
+def as_csv(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read(path, content=None):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    records = read_records(path, parse_record)
+    return [record.text if record.kind == "text" else [text for _, text in record.turns] for record in records]
+
+
+TABLE = [["question", "answer"], *EXCHANGES]
+SAVED_AS = {
+    "clean.csv": as_csv(TABLE),
+    "bom.csv": as_csv(TABLE).encode("utf-8-sig"),
+    "crlf.csv": as_csv(TABLE).replace("\n", "\r\n"),
+    "gbk.csv": as_csv([["问题", "答案"], *EXCHANGES]).encode("gbk"),
+    "utf16.tsv": as_csv(TABLE, delimiter="\t").encode("utf-16"),
+    "semicolons.CSV": "sep=;\n" + as_csv(TABLE, delimiter=";"),
+    "tabs.csv": as_csv(TABLE, delimiter="\t"),
+    "title.csv": as_csv([["FAQ, second draft", ""], [], [" Question", "ANSWER "], *EXCHANGES]),
+    "blanks.csv": as_csv([*TABLE[:2], [], ["", " "], *TABLE[2:]]),
+    "joined.csv": as_csv([*TABLE[:3], TABLE[0], *TABLE[3:]]),
+    "more columns.csv": as_csv(
+        [["", "answer", "question", "note"], *([n, a, q] for n, (q, a) in enumerate(EXCHANGES))]
+    ),
+    "packed.csv.gz": gzip.compress(as_csv(TABLE).encode(), mtime=0),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
+    assert read(tmp_path / name, SAVED_AS[name]) == EXCHANGES
+
+
+CELL = st.text('a好é,;|\t"\n 0', min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t|"))
+def test_any_value_comes_back_as_it_was_typed(tmp_path_factory, rows, separator):
+    content = as_csv([TABLE[0], *rows], delimiter=separator)
+    assert read(tmp_path_factory.getbasetemp() / "any.csv", content) == [list(row) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("title,body\nx,y\n", "needs a header row .* have: title, body"),
+        ("question,answer\nQ,A\nQ,yes, of course\n", "line 3: the row has more cells"),
+        ('question,answer\nQ,"A\nQ2,A2\n', "line 2: a quote is unclosed"),
+        ('question,answer\nQ,"two\nlines"\nQ2\n', r"line 4: turn 2 \(assistant\) is empty"),
+        ("question,answer,Answer\nQ,A,B\n", "line 2: .* 'answer' twice"),
+        ("Question,A,B,C,D,Answer\nQ,w,x,y,z,B\n", "multiple-choice"),
+        (b"question,answer\n" + (b"Q," + b"A" * 1000 + b"\n") * 1200 + "问,答\n".encode("gbk"), "mixes encodings"),
+    ],
+    ids=range(7),
+)
+def test_a_table_that_could_be_misread_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "faq.csv", content)
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title == "Hidden" else "visible"
+        for row in rows:
+            sheet.append([cell[0] if isinstance(cell, tuple) else cell for cell in row])
+            for column, cell in enumerate(row, 1):
+                if isinstance(cell, tuple):
+                    sheet.cell(sheet.max_row, column).number_format = cell[1]
+    book.save(path)
+    return path
+
+
+def test_every_visible_sheet_with_a_header_is_read(tmp_path, capsys):
+    sheets = {"Notes": [["Read me"]], "A": [["FAQ"], [], *TABLE[:3]], "Hidden": TABLE, "B": [TABLE[0], *TABLE[3:]]}
+    assert read(workbook(tmp_path / "faq.xlsx", **sheets)) == EXCHANGES
+    assert "Notes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cell", "shown"),
+    [
+        (42, "42"),
+        (0.1 + 0.2, "0.3"),
+        (13800138000, "13800138000"),
+        ((3.1, "0.00"), "3.10"),
+        ((2.675, "0.00_ "), "2.68"),
+        ((7, "000"), "007"),
+        ((0.5, "0%"), "50%"),
+        ((-1234567.5, "#,##0.0"), "-1,234,567.5"),
+        (True, "TRUE"),
+        (datetime.datetime(2024, 3, 1), "2024-03-01"),
+    ],
+)
+def test_a_spreadsheets_value_is_the_one_that_it_shows(tmp_path, cell, shown):
+    assert read(workbook(tmp_path / "a.xlsx", A=[TABLE[0], ["Q", cell]])) == [["Q", shown]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("#N/A", "holds the error"), ((5, '"$"0'), "Format it as text"), ("=1+1", "is empty")]
+)
+def test_a_cell_that_cannot_be_read_is_named_only_if_it_is_used(tmp_path, cell, cause):
+    assert read(workbook(tmp_path / "a.xlsx", A=[[*TABLE[0], "price"], ["Q", "A", cell]])) == [["Q", "A"]]
+    with pytest.raises(UserError, match=f"sheet A, row 2: .*{cause}"):
+        read(workbook(tmp_path / "b.xlsx", A=[TABLE[0], ["Q", cell]]))
+
+
+def test_a_workbook_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(UserError, match="unpacks to more"):
+        read(workbook(tmp_path / "a.xlsx", A=TABLE))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a.xlsx", "damaged"), ("a.parquet", "damaged"), ("a.xls", "Save it as"), ("a.pdf", "prepare_text")],
+)
+def test_a_file_that_is_not_read_says_why(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name, "question,answer\n")
+
+
+def test_parquet_with_nested_messages_and_columns_that_some_rows_lack(tmp_path):
+    nested = {"messages": [{"role": "user", "content": "Q", "tool_calls": None}, {"role": "assistant", "content": "A"}]}
+    empty = dict.fromkeys(("messages", "question", "answer"))
+    rows = [empty | nested, empty | {"question": "1+1?", "answer": 2}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [["Q", "A"], ["1+1?", "2"]]
+
+
+POEM = "床前明月光，疑是地上霜。\n举头望明月，低头思故乡。"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("repeats", [1, 30_000], ids=["short", "long"])
+def test_a_text_file_is_a_document_in_any_usual_encoding(tmp_path, encoding, repeats):
+    text = "\n".join([POEM] * repeats)
+    assert "\n".join(read(tmp_path / "a.txt", f"{text}\n".replace("\n", "\r\n").encode(encoding))) == text
+
+
+def test_a_long_text_file_is_cut_at_line_ends_and_stays_one_source(tmp_path, monkeypatch):
+    monkeypatch.setattr(textfile, "CHARS_PER_DOCUMENT", 20)
+    assert read(tmp_path / "a.txt", f"{POEM}\n" * 3) == [POEM] * 3
+    assert len({record.origin for record in read_records(tmp_path / "a.txt", parse_record)}) == 1
+
+
+def test_json_saved_as_text_is_read_as_json_and_a_link_is_not(tmp_path):
+    assert read(tmp_path / "a.txt", '{"text": "one"}\n{"text": "two"}'.encode("utf-16")) == ["one", "two"]
+    assert read(tmp_path / "a.md", "[Home](index.md) {x}") == ["[Home](index.md) {x}"]
+
+
+def test_the_same_bytes_under_another_suffix_are_not_served_from_the_cache(tmp_path, tokenizer):
+    for name, kind in (("a.csv", "chat"), ("a.txt", "text")):
+        (tmp_path / name).write_text(as_csv(TABLE), encoding="utf-8")
+        assert load_data([str(tmp_path / name)], tokenizer, 64).kind == kind
+
+
+def test_a_folder_means_its_rows_and_its_text_only_when_it_has_none(tmp_path):
+    for name, content in {"README.md": "About", "credits.tsv": "title\tauthor\n", "~$faq.xlsx": "lock"}.items():
+        (tmp_path / name).write_text(content)
+    assert find_files([str(tmp_path)]) == [tmp_path / "README.md"]
+    (tmp_path / "scan.pdf").touch()
+    with pytest.raises(UserError, match="prepare_text"):
+        find_files([str(tmp_path)])
+    (tmp_path / "faq.csv").write_text("question,answer\n")
+    assert find_files([str(tmp_path)]) == [tmp_path / "faq.csv"]

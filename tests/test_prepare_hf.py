@@ -1,0 +1,114 @@
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import prepare_hf
+from dataset import load_data
+from tests.support import write_rows
+from xihe.errors import UserError
+
+ROWS = [
+    {"Task": "Pad 7", "Extra": "", "Good": "007", "Bad": "7"},
+    {"Task": "Nothing here", "Extra": "", "Good": " ", "Bad": "x"},
+    {"Task": "Which region?", "Extra": "2020-01-01", "Good": "NA", "Bad": "3.10"},
+]
+CHAT = {"question_fields": "Task, extra", "answer_field": "Good"}
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+def save(path, rows=ROWS):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        path.write_text("".join(",".join(cells) + "\n" for cells in [rows[0], *(row.values() for row in rows)]))
+    else:
+        write_rows(path, rows)
+    return path
+
+
+def prepare(dataset, **settings):
+    options = prepare_hf.Options(dataset=str(dataset), **settings)
+    prepare_hf.main(options)
+    return [json.loads(line) for line in options.output_path.read_text(encoding="utf-8").splitlines()]
+
+
+def contents(messages):
+    return [message["content"] for message in messages]
+
+
+@pytest.mark.parametrize("as_folder", [False, True], ids=["file", "folder"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_fields_become_chats_with_their_values_as_typed(tmp_path, capsys, suffix, as_folder):
+    save(tmp_path / "maker/set" / f"test.{suffix}", [ROWS[0] | {"Good": "from the other split"}])
+    path = save(tmp_path / "maker/set" / f"train.{suffix}")
+    rows = prepare("maker/set" if as_folder else path, **CHAT)
+    assert [contents(row["conversations"]) for row in rows] == [["Pad 7", "007"], ["Which region?\n2020-01-01", "NA"]]
+    assert "1 with an empty text" in capsys.readouterr().out
+
+
+def test_a_csv_that_datasets_itself_streams_keeps_its_values_too(tmp_path, monkeypatch):
+    save(tmp_path / "set" / "train.csv")
+    monkeypatch.setattr("xihe.data.hub._is_local", lambda _: False)
+    assert [row["conversations"][1]["content"] for row in prepare("set", **CHAT)] == ["007", "NA"]
+
+
+def test_documents_and_pairs_come_out_ready_to_train(tmp_path, tokenizer):
+    path = save(tmp_path / "rows.parquet")
+    assert prepare(path, text_fields="Task,Extra")[2] == {"text": "Which region?\n2020-01-01"}
+    rows = prepare(path, question_fields="Task", chosen_field="Good", rejected_field="Bad", system_field="Extra")
+    assert [contents(rows[1][side]) for side in rows[1]] == [
+        ["2020-01-01", "Which region?", end] for end in ("NA", "3.10")
+    ]
+    assert len(load_data(["data/sft_hf.jsonl"], tokenizer, 64, "pair")) == 2
+
+
+def test_rows_in_a_known_layout_need_no_fields_and_an_earlier_output_is_kept(tmp_path):
+    first = prepare(save(tmp_path / "a.jsonl", [{"instruction": "Q", "output": "A"}]))
+    assert contents(first[0]["conversations"]) == ["Q", "A"]
+    prepare(save(tmp_path / "b.jsonl", [{"text": "other"}]))
+    assert [json.loads(path.read_text()) for path in tmp_path.glob("data/.replaced/*/sft_hf.jsonl")] == first
+
+
+def test_max_samples_never_opens_the_later_shards(tmp_path):
+    save(tmp_path / "set" / "train-00000-of-00002.parquet", ROWS[:1] * 2000)
+    (tmp_path / "set" / "train-00001-of-00002.parquet").write_text("broken")
+    assert len(prepare("set", max_samples=5, **CHAT)) == 5
+    with pytest.raises(UserError, match="set cannot be read"):
+        prepare("set", **CHAT)
+    assert len((tmp_path / "data" / "sft_hf.jsonl").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_a_wrong_field_lists_the_real_ones(tmp_path, suffix):
+    save(tmp_path / "set" / f"train.{suffix}")
+    with pytest.raises(UserError, match=r"reply.*: Task, Extra, Good, Bad"):
+        prepare("set", question_fields="Task", answer_field="reply")
+    assert not list(tmp_path.glob("data/*"))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "settings", "message"),
+    [
+        ("set", {"split": "dev"}, "Choose with --split: train"),
+        ("set", {"question_fields": "Task"}, "give --text_fields"),
+        ("set", {}, "This row has: task, extra"),
+        ("set/train.jsonl", {"output_path": "set/train.jsonl"}, "other than the input"),
+        ("absent.csv", {}, "no such file"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, dataset, settings, message):
+    save(tmp_path / "set" / "train.jsonl")
+    with pytest.raises(UserError, match=message):
+        prepare(
+            dataset, **{key: tmp_path / value if key == "output_path" else value for key, value in settings.items()}
+        )

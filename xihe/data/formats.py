@@ -1,0 +1,68 @@
+"""Which reader a data file goes to."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from xihe.data.jsonfile import json_rows
+from xihe.data.layouts import EXPECTED, is_layout
+from xihe.data.records import Row
+from xihe.data.tables import IsHeader, NoHeader, csv_rows, excel_rows, parquet_rows
+from xihe.data.textfile import open_text, text_rows
+from xihe.errors import UserError
+
+_SUFFIXES = {
+    "json": (".jsonl", ".json", ".ndjson"),
+    "parquet": (".parquet",),
+    "csv": (".csv", ".tsv"),
+    "excel": (".xlsx", ".xlsm"),
+    "text": (".txt", ".md"),
+    "old table": (".xls", ".ods", ".numbers"),
+    "document": (".pdf", ".docx", ".doc", ".html", ".htm", ".png", ".jpg", ".jpeg"),
+}
+
+
+class UnknownColumns(UserError):
+    """A table whose header was not found."""
+
+
+def format_of(path: Path) -> str | None:
+    name = path.name.lower().removesuffix(".gz")
+    return next((form for form, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), None)
+
+
+def read_rows(path: Path, columns: Sequence[str] = ()) -> Iterator[Row]:
+    """A table's header is the row with these `columns`, or by default with those of any layout."""
+    try:
+        yield from _rows(path, (lambda names: set(columns) <= set(names)) if columns else is_layout)
+    except NoHeader as miss:
+        wanted, found = ", ".join(columns) or EXPECTED, ", ".join(miss.args[:20]) or "nothing"
+        raise UnknownColumns(f"{path} needs a header row that names: {wanted}. Its first rows have: {found}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is damaged or cut off ({error}). Copy or download it again") from None
+    except UnicodeError as error:
+        raise UserError(f"{path} is cut off, or mixes encodings ({error}). Save it as UTF-8") from None
+
+
+def _rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
+    match form := format_of(path):
+        case "old table":
+            raise UserError(f"{path}: {path.suffix} is not read. Save it as .xlsx or .csv")
+        case "document":
+            raise UserError(f"{path} is a document. Turn it into rows with prepare_text.py first")
+        case "excel":
+            yield from excel_rows(path, is_header)
+        case "parquet":
+            yield from parquet_rows(path)
+        case _:
+            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+                # JSON that was saved as .txt would otherwise be trained on as prose, braces and all.
+                is_json = form == "text" and re.match(rb'\W{0,8}?[\s\[]*\{\s*"', raw.peek(64).replace(b"\0", b""))
+                if form in ("json", None) or is_json:
+                    yield from json_rows(raw, path)
+                elif form == "csv":
+                    yield from csv_rows(open_text(raw, path), path, is_header)
+                else:
+                    yield from text_rows(open_text(raw, path))

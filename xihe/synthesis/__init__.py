@@ -1,0 +1,1 @@
+"""Chats written by another model, through an OpenAI-compatible server."""
