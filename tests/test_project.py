@@ -16,7 +16,7 @@ from xihe.errors import UserError
 from xihe.training.report import read_metrics
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text(encoding="utf-8"))
-TOOLS = ("test", "lint")
+NOT_REQUIRED = ("test", "lint", "easyocr")  # easyocr's torchvision could replace the installed torch
 ROOT_MODULES = {path.stem for path in REPO.glob("*.py")} - {"make_smoke_data"}
 
 
@@ -43,7 +43,8 @@ def test_every_script_is_listed_and_packaged():
 
 def test_requirements_are_the_packages_dependencies():
     lines = (REPO / "requirements.txt").read_text().splitlines()
-    features = [names for extra, names in PROJECT["project"]["optional-dependencies"].items() if extra not in TOOLS]
+    extras = PROJECT["project"]["optional-dependencies"]
+    features = [names for extra, names in extras.items() if extra not in NOT_REQUIRED]
     wanted = {name for names in [PROJECT["project"]["dependencies"], *features] for name in names}
     wanted = {name for name in wanted if "xihe[" not in name} - {"transformers>=4.57"}  # an extra asks for more
     assert {line for line in lines if not line.startswith("#")} == wanted

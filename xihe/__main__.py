@@ -10,6 +10,7 @@ from xihe import ROOT, __version__
 
 COMMANDS = (
     "quickstart",
+    "prepare_text",
     "check_data",
     "train_tokenizer",
     "prepare_identity",

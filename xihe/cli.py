@@ -15,6 +15,7 @@ from xihe.errors import UserError
 
 REQUIRED: Any = MISSING
 _BOUNDS = {"at_least": operator.ge, "at_most": operator.le, "above": operator.gt, "below": operator.lt}
+_PACKAGE_OF = {"bs4": "beautifulsoup4", "cv2": "opencv-python-headless", "docx": "python-docx", "PIL": "pillow"}
 
 
 def option(default: Any, help: str, *, positional: bool = False, **bounds: float) -> Any:
@@ -102,7 +103,8 @@ def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> Non
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:  # heavy libraries are imported only where they are used
-        package = str(error.name).partition(".")[0]
+        module = str(error.name).partition(".")[0]
+        package = _PACKAGE_OF.get(module, module)
         sys.exit(f"error: this needs {package}. Install it with: python -m pip install {package}")
     except KeyboardInterrupt:
         log("Interrupted.")

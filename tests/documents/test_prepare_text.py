@@ -1,0 +1,84 @@
+import json
+import signal
+import sys
+
+import pytest
+
+import prepare_text
+from tests.support import run, script, write_rows
+from xihe.documents.workers import map_in_processes
+from xihe.errors import UserError
+
+RIVER = "黄河发源于青藏高原，流经九个省区之后注入渤海。"
+MOON = "The moon goes round the earth once a month."
+
+
+def fill(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def prepare(inputs, output, **settings):
+    prepare_text.main(prepare_text.Options(input_dir=list(map(str, inputs)), output_path=output, **settings))
+
+
+def test_the_tutorials_command(tmp_path, tokenizer):
+    files = {"a.txt": RIVER, "b.pdf": "broken", "copy.md": RIVER, "short.txt": "短", "天文/月.HTML": f"<p>{MOON}"}
+    fill(tmp_path / "raw_data/knowledge", files | {"~$lock.docx": "x", ".git/notes.txt": MOON * 2, "z.csv": "1,2"})
+    flags = "--input_dir ./raw_data/knowledge --output_path ./data/pretrain_custom.jsonl --chunk_size 512 --min_len 20"
+    result = run(script("prepare_text.py", *flags.split()), cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+    assert rows_of(tmp_path / "data/pretrain_custom.jsonl") == [
+        {"text": RIVER, "source": "a.txt"},
+        {"text": MOON, "source": "天文/月.HTML"},
+    ]
+    tokens = len(tokenizer.encode(RIVER)) + len(tokenizer.encode(MOON))
+    for fact in ("4 read, 2 skipped", "1 too short, 1 exact duplicates", f"2 chunks, {tokens} tokens"):
+        assert fact in result.stdout
+    assert all(line in result.stderr for line in ("Skipped b.pdf: it is damaged", "Skipped z.csv", "Dropped short.txt"))
+    assert " torch\n" not in result.stderr and " datasketch\n" in result.stderr
+
+
+def test_it_replaces_its_own_output_and_never_reads_it(tmp_path, capsys):
+    fill(tmp_path, {"a.txt": RIVER})
+    output = tmp_path / "out.jsonl"
+    write_rows(output, [{"text": MOON, "source": "old.pdf"}])
+    prepare([tmp_path, tmp_path / "a.txt"], output)
+    assert rows_of(output) == [{"text": RIVER, "source": "a.txt"}]
+    printed = capsys.readouterr()
+    assert "1 read, 0 skipped" in printed.out and "Replaced" in printed.err
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.txt", "must name a .jsonl"), ("mine.jsonl", "did not write")])
+def test_other_files_are_not_overwritten(tmp_path, name, message):
+    files = {"a.txt": RIVER, "mine.jsonl": '{"text": "mine", "source": "wiki"}\n'}
+    fill(tmp_path, files)
+    with pytest.raises(UserError, match=message):
+        prepare([tmp_path], tmp_path / name)
+    assert (tmp_path / name).read_text(encoding="utf-8") == files[name]
+
+
+@pytest.mark.parametrize(("name", "message"), [(".", "no usable text"), ("absent", "no such file")])
+def test_without_text_nothing_is_written(tmp_path, name, message):
+    fill(tmp_path, {"a.csv": "1,2"})
+    with pytest.raises(UserError, match=message):
+        prepare([tmp_path / name], tmp_path / "data" / "out.jsonl")
+    assert not (tmp_path / "data").exists()
+
+
+def test_a_missing_library_is_not_a_broken_file(tmp_path):
+    fill(tmp_path, {"in/a.docx": "x", "site/sitecustomize.py": "import sys; sys.modules['docx'] = None"})
+    result = run(script("prepare_text.py", "in"), cwd=tmp_path, check=False, PYTHONPATH=str(tmp_path / "site"))
+    assert result.returncode == 1
+    assert result.stderr == "error: this needs python-docx. Install it with: python -m pip install python-docx\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_job_that_kills_its_worker_loses_no_other():
+    jobs = [f"{n} + 1" for n in range(40)]
+    jobs[3] = f"__import__('signal').raise_signal({signal.SIGKILL:d})"
+    assert list(map_in_processes(eval, jobs, workers=2)) == [None if n == 3 else n + 1 for n in range(40)]
