@@ -16,7 +16,7 @@ _NONSENSE = re.compile(
     "|[\xa1-\xff\u0152-\u0192\u02c6\u02dc\u2018-\u2021\u2030\u2039\u203a\u20ac\u2122]{4,}"  # Chinese read as Western
     r"|(?:/[A-Za-z]{1,3}\d{1,5}){4,}"  # glyph names in place of characters
 )
-_FUSED = re.compile("[A-Za-z][\u4e00-\u9fff](?=[a-z])")  # Western read as Chinese: it's becomes it抯
+_FUSED = re.compile("[A-Za-z][\u4e00-\u9fff](?=[a-z ])")  # Western read as Chinese: it's becomes it抯
 
 
 def width(text: str) -> int:
