@@ -14,7 +14,7 @@ from xihe.training.stage import find_start
 @dataclass(kw_only=True)
 class Options(FinetuneOptions):
     save_as: str = option("CPT", "role to write")
-    learning_rate: float = option(2e-4, "the peak rate", above=0)
+    learning_rate: float = option(3e-4, "the peak rate", above=0)
 
 
 def main(options: Options) -> None:

@@ -33,7 +33,7 @@ class Options(FinetuneOptions):
     save_as: str | None = option(None, "role to write (default: Distill, or Distill-ULD across vocabularies)")
     temperature: float | None = option(None, "softens both distributions (default: 2 for KL, 1 for ULD)", above=0)
     alpha: float = option(0.5, "weight of the data's own answers; the teacher has the rest", at_least=0, at_most=1)
-    learning_rate: float = option(2e-4, "the peak rate", above=0)
+    learning_rate: float = option(5e-4, "the peak rate", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

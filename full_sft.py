@@ -18,7 +18,7 @@ from xihe.training.stage import Stage, find_source, find_start
 @dataclass(kw_only=True)
 class Options(FinetuneOptions):
     save_as: str = option("Instruct", "role to write")
-    learning_rate: float = option(2e-4, "the peak rate", above=0)
+    learning_rate: float = option(5e-4, "the peak rate", above=0)
 
 
 def main(options: Options) -> None:

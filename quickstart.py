@@ -10,6 +10,7 @@ from typing import Any
 
 import convert_model
 import full_sft
+import prepare_text
 import pretrain
 from dataset import Dataset, load_data, train_and_validation
 from model import XiheForCausalLM
@@ -18,9 +19,11 @@ from xihe.checkpoint import Checkpoint
 from xihe.cli import Flags, option, run
 from xihe.console import log, printable
 from xihe.data.cache import TokenFile
+from xihe.data.formats import format_of
 from xihe.data.records import Turn
-from xihe.data.sources import find_files
+from xihe.data.sources import find_files, holds_rows, named_paths, visible_files
 from xihe.devices import DEVICE_HELP
+from xihe.documents.formats import SUFFIXES
 from xihe.errors import UserError
 from xihe.files import write_jsonl
 from xihe.inference.generate import generate
@@ -36,12 +39,30 @@ MAX_QUESTIONS = 320
 
 @dataclass(kw_only=True)
 class Options(Flags):
-    data: list[str] | None = option(None, "your own documents or chats, or both (default: built-in facts)")
+    data: list[str] | None = option(None, "your own documents, data files or folders (default: built-in facts)")
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
     save_dir: Path = option(Path("out/quickstart"), "folder for the model, its data and its export")
     max_steps: int = option(300, "updates of fine-tuning; pretraining makes half as many", at_least=1)
     seed: int = option(42, "for initial weights and data order", at_least=0)
     device: str = option("auto", DEVICE_HELP)
+
+
+def own_rows(paths: list[str], folder: Path) -> list[Path]:
+    """The user's data files. PDF, Word and the like go through prepare_text.py first."""
+    files: list[Path] = []
+    documents: list[str] = []
+    for path in named_paths(paths):
+        found = visible_files(path) if path.is_dir() else [path]
+        if any(file.suffix.lower() in SUFFIXES and format_of(file) != "text" for file in found):
+            files += (rows := list(filter(holds_rows, found)))
+            documents += [str(file) for file in found if file not in rows]
+        else:
+            files += find_files([str(path)])
+    if documents:
+        log("\n== Reading the documents ==")
+        files.append(folder / "own_documents.jsonl")
+        prepare_text.main(prepare_text.Options(input_dir=documents, output_path=files[-1]))
+    return files
 
 
 def stage_settings(paths: list[str], steps: int, options: Options, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -132,7 +153,7 @@ def main(options: Options) -> None:
     tokenizer, folder = Tokenizer.load(), options.save_dir / "data"
     held_out: dict[str, Any] = {}
     if options.data:
-        files = [TokenFile(path, tokenizer, options.skip_bad_rows) for path in find_files(options.data)]
+        files = [TokenFile(path, tokenizer, options.skip_bad_rows) for path in own_rows(options.data, folder)]
         documents, chats = ([str(file.path) for file in files if file.kind == kind] for kind in ("text", "chat"))
         if not documents and not chats:
             raise UserError(f"{', '.join(options.data)}: there is no row to train on")

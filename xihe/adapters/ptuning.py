@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xihe.adapters.prompt import Prompted
@@ -24,7 +25,9 @@ class EncodedPrompt(Prompted):
 
     def prompt(self) -> Tensor:
         with torch.autocast(self.embeddings.device.type, enabled=False):  # it is tiny, and LSTMs lack bf16 kernels
-            return self.embeddings + self.mlp(self.lstm(self.embeddings)[0])
+            # Embeddings are small. As they are, the LSTM's biases would drown them, and make every token alike.
+            encoded, _ = self.lstm(F.rms_norm(self.embeddings, self.embeddings.shape[1:]))
+            return self.embeddings + self.mlp(encoded)
 
 
 @dataclass(kw_only=True)

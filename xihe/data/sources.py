@@ -1,6 +1,6 @@
 """From the paths that the user typed to the data files that they mean."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -8,29 +8,47 @@ from xihe.console import log
 from xihe.data.formats import UnknownColumns, format_of, read_rows
 from xihe.errors import UserError
 
+# Nobody's writing: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
+_LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 
-def find_sources(paths: Sequence[str]) -> list[tuple[Path, list[Path]]]:
-    """Each file or folder that was named, alone or in a comma-separated list, with its data files."""
-    sources = []
-    for given in paths:
-        for name in [given] if Path(given).exists() else filter(None, map(str.strip, given.split(","))):
-            path = Path(name).expanduser()
-            if not path.exists():
-                raise UserError(f"{path}: no such file or folder (looked from {Path.cwd()})")
-            sources.append((path, _files_in(path) if path.is_dir() else [path]))
-    if not sources:
+
+def named_paths(typed: Sequence[str]) -> list[Path]:
+    """Each file or folder that was named, alone or in a comma-separated list."""
+    names = (
+        name for given in typed for name in ([given] if Path(given).exists() else map(str.strip, given.split(",")))
+    )
+    paths = [Path(name).expanduser() for name in names if name]
+    if not paths:
         raise UserError("the data path is empty. Name a file or a folder")
-    return sources
+    if missing := next((path for path in paths if not path.exists()), None):
+        raise UserError(f"{missing}: no such file or folder (looked from {Path.cwd()})")
+    return paths
 
 
-def find_files(paths: Sequence[str]) -> list[Path]:
-    return [file for _, files in find_sources(paths) for file in files]
+def find_sources(typed: Sequence[str]) -> list[tuple[Path, list[Path]]]:
+    return [(path, _files_in(path) if path.is_dir() else [path]) for path in named_paths(typed)]
+
+
+def find_files(typed: Sequence[str]) -> list[Path]:
+    return [file for _, files in find_sources(typed) for file in files]
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Not hidden ones, nor the locks that Office leaves beside an open file."""
-    paths = sorted(folder.rglob("*"), key=Path.as_posix)
-    return [p for p in paths if p.is_file() and not any(n.startswith((".", "~$")) for n in p.relative_to(folder).parts)]
+    return list(_walk(folder, set()))
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    visited.add(folder.resolve())  # links are followed, and may form a loop
+    try:
+        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith(_LITTER))
+    except OSError as error:
+        log(f"Skipped the folder {folder}: {error.strerror}")
+        return
+    for path in (folder / name for name in names):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited:
+            yield from _walk(path, visited)
 
 
 def holds_rows(path: Path) -> bool:

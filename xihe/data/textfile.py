@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from xihe.data.records import Row
+from xihe.documents.characters import is_garbled
 from xihe.errors import UserError
 
 CHARS_PER_DOCUMENT = 250_000  # a longer file is cut at line ends, so that it is never in memory whole
-ENCODINGS = ["utf_16", "utf_16_le", "utf_32", "gb18030", "big5", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "big5", "cp1252"]  # in order of preference
 
 
 def encoding_of(data: bytes) -> str | None:
-    """None if the bytes are not text."""
-    if b"\0" not in data and data.decode(errors="replace").encode() == data:
-        return "utf-8-sig"  # no guess may overrule valid UTF-8: "éé" would pass for Big5
-    import charset_normalizer
+    """None if the bytes are not text. By its own ranking, the library misreads about one short GBK file in seven."""
+    from charset_normalizer import from_bytes
 
-    found = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    return found.encoding if found else None
+    matches = from_bytes(data, cp_isolation=ENCODINGS, threshold=float("inf"))
+    ranked = sorted(matches, key=lambda match: ENCODINGS.index(match.encoding))
+    found = next((match.encoding for match in ranked if not is_garbled(str(match))), None)
+    return "utf-8-sig" if found == "utf_8" else found
 
 
 def open_text(raw: Any, path: Path) -> TextIO:
@@ -29,7 +30,7 @@ def open_text(raw: Any, path: Path) -> TextIO:
         head = head[: head.rfind(b"\n") + 1] or head.decode(errors="ignore").encode()
         head += bytes(-len(head) % 4 * (b"\0" in head))
     if (encoding := encoding_of(head)) is None:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8")
+        raise UserError(f"{path} is garbled, or not text in a known encoding. Save it as UTF-8")
     raw.seek(0)
     return io.TextIOWrapper(raw, encoding)
 
