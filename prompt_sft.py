@@ -11,7 +11,7 @@ from xihe.training.options import AdapterOptions
 @dataclass(kw_only=True)
 class Options(PromptTuning, AdapterOptions):
     prompt_name: str = option("Default", "a name for the adapter, which is its --adapter_name later")
-    learning_rate: float = option(2e-2, "the peak rate", above=0)
+    learning_rate: float = option(1e-1, "the peak rate", above=0)
 
 
 def main(options: Options) -> None:

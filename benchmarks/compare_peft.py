@@ -71,7 +71,7 @@ def plot(results: dict[str, dict[str, float]], untuned: float, path: Path) -> No
         values = [result[column] for result in results.values()]
         bars = axes.barh(list(results), values, log=column == "Trained parameters")
         axes.bar_label(bars, [format(value, COLUMNS[column]) for value in values], padding=3, fontsize=8)
-        axes.set(title=column, xmargin=0.3, ylim=(len(results) - 0.4, -0.6))
+        axes.set(title=column, xmargin=0.45, ylim=(len(results) - 0.4, -0.6))
         if column == "Validation loss":
             axes.axvline(untuned, color="grey", linestyle="--")
             axes.set_title(f"{column} (dashed: untuned)")

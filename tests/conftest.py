@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,14 @@ def exported(tmp_path_factory, tuned):
     folder = tmp_path_factory.mktemp("exported") / "Tuned-HF"
     convert_model.main(convert_model.Options(save_dir=tuned.save_dir, transformers_path=folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """Headless Chromium, through Playwright."""
+    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)

@@ -13,10 +13,15 @@ from xihe.cli import option
 from xihe.interfaces import LanguageModel
 from xihe.tokenizer import Tokenizer
 
+# The embeddings learn best at a rate that would wreck the encoder. Stored this much smaller, each of Adam's steps
+# moves them this much further.
+GAIN = 32
+
 
 class EncodedPrompt(Prompted):
     def __init__(self, base: Any, first_tokens: Tensor, width: int) -> None:
         super().__init__(base, first_tokens)
+        self.embeddings.data /= GAIN
         hidden = self.embeddings.size(1)
         self.lstm = nn.LSTM(hidden, width, bidirectional=True)  # lets each virtual token depend on the others
         output = nn.Linear(width, hidden, bias=False)
@@ -25,9 +30,9 @@ class EncodedPrompt(Prompted):
 
     def prompt(self) -> Tensor:
         with torch.autocast(self.embeddings.device.type, enabled=False):  # it is tiny, and LSTMs lack bf16 kernels
-            # Embeddings are small. As they are, the LSTM's biases would drown them, and make every token alike.
+            # Normalised, or the LSTM's biases would drown them and make every token alike.
             encoded, _ = self.lstm(F.rms_norm(self.embeddings, self.embeddings.shape[1:]))
-            return self.embeddings + self.mlp(encoded)
+            return GAIN * self.embeddings + self.mlp(encoded)
 
 
 @dataclass(kw_only=True)
