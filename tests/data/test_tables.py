@@ -48,6 +48,7 @@ SAVED_AS = {
     "gbk.csv": as_csv([["问题", "答案"], *EXCHANGES]).encode("gbk"),
     "utf16.tsv": as_csv(TABLE, delimiter="\t").encode("utf-16"),
     "semicolons.CSV": "sep=;\n" + as_csv(TABLE, delimiter=";"),
+    "spaced.csv": as_csv(TABLE, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "tabs.csv": as_csv(TABLE, delimiter="\t"),
     "title.csv": as_csv([["FAQ, second draft", ""], [], [" Question", "ANSWER "], *EXCHANGES]),
     "blanks.csv": as_csv([*TABLE[:2], [], ["", " "], *TABLE[2:]]),

@@ -28,35 +28,37 @@ class NoHeader(Exception):
 
 
 def _names(cells: list[Any]) -> list[str]:
-    return [str(cell).strip().rstrip(":：").lower() for cell in cells]
+    return [str(cell).strip(' \t\n\xa0\ufeff":：').lower() for cell in cells]
 
 
-def _find_header(lines: Iterator[Cells], is_header: IsHeader) -> list[str]:
+def _find_header(lines: Iterator[Cells], is_header: IsHeader) -> list[Any]:
     widest: list[str] = []
     for _, cells in islice(lines, HEADER_ROWS):
-        if is_header(names := _names(cells)):
-            return names
+        if is_header(_names(cells)):
+            return cells
         widest = max(widest, [str(cell)[:30] for cell in cells if cell], key=len)
     raise NoHeader(*widest)
 
 
 def _under_header(lines: Iterator[Cells], is_header: IsHeader) -> Iterator[Row]:
-    names = _find_header(lines, is_header)
+    names = _names(_find_header(lines, is_header))
     twice = next((name for name in names if name and names.count(name) > 1), None)
     for place, cells in lines:
-        if not any(_names(cells)) or _names(cells) == names:  # blank, or the header again where files were joined
+        if (
+            not any(str(cell).strip() for cell in cells) or _names(cells) == names
+        ):  # blank, or the header again where files were joined
             continue
         if twice:
             yield Row(place, problem=f"the header names the column {twice!r} twice")
-        elif any(_names(cells[len(names) :])):
+        elif any(str(cell).strip() for cell in cells[len(names) :]):
             yield Row(place, problem="the row has more cells than the header. Is a separator inside a value unquoted?")
         else:
             yield Row(place, {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name})
 
 
-def _csv_lines(text: TextIO, separator: str, path: Path, strict: bool) -> Iterator[Cells]:
+def _csv_lines(text: TextIO, path: Path, **dialect: Any) -> Iterator[Cells]:
     text.seek(0)
-    reader, line = csv.reader(text, delimiter=separator, strict=strict), 1
+    reader, line = csv.reader(text, **dialect), 1
     try:
         for cells in reader:
             yield f"line {line}", cells
@@ -70,15 +72,18 @@ def _csv_lines(text: TextIO, separator: str, path: Path, strict: bool) -> Iterat
 def csv_rows(text: TextIO, path: Path, is_header: IsHeader) -> Iterator[Row]:
     """The separator is the one that reveals a header, and of several, the widest."""
     csv.field_size_limit(MAX_ROW_CHARS)
-    widths, misses = {}, []
+    headers, misses = {}, []
     for separator in "\t,;|" if ".tsv" in path.name.lower() else ",\t;|":
         try:
-            widths[separator] = len(_find_header(_csv_lines(text, separator, path, strict=False), is_header))
+            headers[separator] = _find_header(_csv_lines(text, path, delimiter=separator), is_header)
         except NoHeader as miss:
             misses.append(miss.args)
-    if not widths:
+    if not headers:
         raise NoHeader(*max(misses, key=len))
-    yield from _under_header(_csv_lines(text, max(widths, key=widths.__getitem__), path, strict=True), is_header)
+    separator, header = max(headers.items(), key=lambda found: len(found[1]))
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed by hand, as "a, b"
+    lines = _csv_lines(text, path, delimiter=separator, skipinitialspace=spaced, strict=True)
+    yield from _under_header(lines, is_header)
 
 
 def _as_shown(cell: Any) -> Any:
