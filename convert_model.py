@@ -1,4 +1,4 @@
-"""Export a model for transformers and vLLM and check the export, or merge an adapter into its base."""
+"""Export a model for transformers, vLLM or llama.cpp and check the export, or merge an adapter into its base."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +19,13 @@ from xihe.selection import RoleOptions
 
 @dataclass(kw_only=True)
 class Options(RoleOptions):
-    transformers_path: Path | None = option(None, "folder to write (default: <name>-<role>-HF in --save_dir)")
-    shell: Shell = option("auto", "auto is llama for Dense and qwen2moe for MoE; xihe needs trust_remote_code")
-    dtype: Literal["float32", "bfloat16", "float16"] = option("float32", "precision of the exported weights")
+    transformers_path: Path | None = option(None, "folder to write (default: <name>-<role>-HF or -GGUF in --save_dir)")
+    shell: Literal[Shell, "gguf"] = option(
+        "auto", "auto is llama for Dense and qwen2moe for MoE; xihe needs trust_remote_code; gguf is for llama.cpp"
+    )
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = option(
+        "float32", "precision of the weights; q8_0 is GGUF's"
+    )
     merge: bool = option(True, "merge the adapter; --no-merge exports a LoRA beside its base, in peft's format")
     save_as: str | None = option(None, "write the merged weights as this role, and export only to --transformers_path")
 
@@ -31,6 +35,8 @@ class Options(RoleOptions):
             raise UserError("--save_as and --no-merge are for adapters. Name one with --peft_method")
         if self.save_as and not self.merge:
             raise UserError("a role holds merged weights, so --save_as cannot go with --no-merge")
+        if self.dtype == "q8_0" and self.shell != "gguf":
+            raise UserError("only GGUF has q8_0. Add --shell gguf, or use --dtype float16")
 
 
 def main(options: Options) -> None:
@@ -53,11 +59,17 @@ def main(options: Options) -> None:
         print(f"Merged {saved.label} into {role.weights_path}")
         if not options.transformers_path:
             return
-    folder = options.transformers_path or saved.save_dir / f"{saved.label}-HF"
-    agreement = export(model, saved, folder, options.shell, options.dtype, unmerged)
-    print(f"Exported {saved.label} to {folder}")
-    rounded = "" if options.dtype == "float32" else f" rounded to {options.dtype}"
-    print(f"Reloaded and compared with the native model{rounded}: {agreement}")
+    if options.shell == "gguf":
+        from xihe.export.gguf.folder import export_gguf
+
+        folder = options.transformers_path or saved.save_dir / f"{saved.label}-GGUF"
+        check = f"Read back and compared with the native model: {export_gguf(model, saved, folder, options.dtype)}"
+    else:
+        folder = options.transformers_path or saved.save_dir / f"{saved.label}-HF"
+        agreement = export(model, saved, folder, options.shell, options.dtype, unmerged)
+        rounded = "" if options.dtype == "float32" else f" rounded to {options.dtype}"
+        check = f"Reloaded and compared with the native model{rounded}: {agreement}"
+    print(f"Exported {saved.label} to {folder}\n{check}")
 
 
 if __name__ == "__main__":

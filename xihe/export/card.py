@@ -24,13 +24,11 @@ def _training_rows(checkpoint: Saved) -> str:
     return rows + (f"| Its last validation loss | {run['val_loss']:.4f} |\n" if run["val_loss"] is not None else "")
 
 
-def model_card(checkpoint: Saved, model: LanguageModel, shell: str, dtype: str, agreement: Agreement) -> str:
+def _card(checkpoint: Saved, model: LanguageModel, shell: str, dtype: str, use: str, finding: object) -> str:
     config, facts = model.config, checkpoint.facts()
     kind = f"MoE, top-{config.num_experts_per_topk} of {config.num_routed_experts}" if config.use_moe else "Dense"
-    load = '"."' + (", trust_remote_code=True" if shell == "xihe" else "")
-    adapt = "" if agreement.with_adapter is None else _ADAPT
     return f"""---
-library_name: transformers
+library_name: {"gguf" if shell == "gguf" else "transformers"}
 pipeline_tag: text-generation
 tags: [xihe]
 ---
@@ -50,20 +48,36 @@ A small language model that {"answers chats in ChatML" if facts.chat else "conti
 
 From this folder:
 
-```python
+{use}
+
+## Limits
+
+- Checked against the native model: {finding}.
+- A model this small states falsehoods fluently. The terms of its training data apply to it.
+- Other engines read a marker typed inside a message, such as `<|im_end|>`, as the control token.
+  Remove markers from untrusted input.
+"""
+
+
+def model_card(checkpoint: Saved, model: LanguageModel, shell: str, dtype: str, agreement: Agreement) -> str:
+    load = '"."' + (", trust_remote_code=True" if shell == "xihe" else "")
+    adapt = "" if agreement.with_adapter is None else _ADAPT
+    use = f"""```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({load})
 model = AutoModelForCausalLM.from_pretrained({load}){adapt}
-{_CHAT_INPUT if facts.chat else _TEXT_INPUT}
+{_CHAT_INPUT if checkpoint.facts().chat else _TEXT_INPUT}
 output = model.generate(**inputs, max_new_tokens=32)
 print(tokenizer.decode(output[0, inputs["input_ids"].size(1) :], skip_special_tokens=True))
-```
+```"""
+    return _card(checkpoint, model, shell, dtype, use, agreement)
 
-## Limits
 
-- Checked against the native model: {agreement}.
-- A model this small states falsehoods fluently. The terms of its training data apply to it.
-- transformers and vLLM read a marker typed inside a message, such as `<|im_end|>`, as the control token.
-  Remove markers from untrusted input.
-"""
+def gguf_card(checkpoint: Saved, model: LanguageModel, file: str, dtype: str, finding: str) -> str:
+    program = "llama-cli -st -p 你好" if checkpoint.facts().chat else "llama-completion -p 从前"
+    use = f"""```sh
+{program} -m {file} -n 32
+ollama create xihe -f Modelfile && ollama run xihe
+```"""
+    return _card(checkpoint, model, "gguf", dtype, use, finding)

@@ -7,29 +7,15 @@ from pathlib import Path
 import torch
 
 from xihe import ROOT
-from xihe.console import log
-from xihe.errors import UserError
-from xihe.export.card import CARD_MARK, model_card
+from xihe.export.card import model_card
+from xihe.export.destination import export_draft
 from xihe.export.peft_lora import UnmergedLoRA
 from xihe.export.shells import Shell, choose_shell, shell_config, shell_tensors, write_safetensors
-from xihe.export.tokenizer import write_tokenizer
+from xihe.export.tokenizer import end_token_id, write_tokenizer
 from xihe.export.verify import Agreement, verify
-from xihe.files import atomic_folder, write_json, write_text
+from xihe.files import write_json, write_text
 from xihe.interfaces import LanguageModel
-from xihe.result import new_replaced_folder
 from xihe.selection import Saved
-
-
-def _holds_an_export(folder: Path, checkpoint: Saved) -> bool:
-    """False if `folder` is free. Anything else in the way is refused."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return False
-    card = folder / "README.md"
-    if not (card.is_file() and CARD_MARK.encode() in card.read_bytes()):
-        raise UserError(f"{folder} holds something other than an export. Name a new or empty folder")
-    if checkpoint.save_dir.resolve().is_relative_to(folder):
-        raise UserError(f"{folder} holds the --save_dir. Name a new or empty folder")
-    return True
 
 
 def export(
@@ -42,18 +28,16 @@ def export(
 ) -> Agreement:
     """Rounds `model`'s weights to `dtype` in place, so that the check sees the conversion and not the rounding."""
     shell, folder = choose_shell(shell, model.config), folder.resolve()
-    replacing = _holds_an_export(folder, checkpoint)
     tokenizer, facts = checkpoint.tokenizer(), checkpoint.facts()
     stored = getattr(torch, dtype)
     model.load_state_dict({name: tensor.to(stored) for name, tensor in model.state_dict().items()})
     tensors = {
         name: tensor.to(stored) for name, tensor in shell_tensors(shell, model.config, model.state_dict()).items()
     }
-    end = tokenizer.turn_end if facts.chat else tokenizer.end_of_text
 
-    with atomic_folder(folder) as draft:
+    with export_draft(folder, checkpoint.save_dir) as draft:
         # No pad_token_id in config.json: transformers would freeze that token's embedding, and it opens documents.
-        ids = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": end}
+        ids = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": end_token_id(tokenizer, facts.chat)}
         write_json(draft / "config.json", shell_config(shell, model.config, facts.max_seq_len, dtype) | ids)
         stopping = {"eos_token_id": list(tokenizer.stop_ids), "pad_token_id": tokenizer.end_of_text}
         write_json(draft / "generation_config.json", ids | stopping)
@@ -68,6 +52,4 @@ def export(
             unmerged.write(draft, folder)
             agreement = replace(agreement, with_adapter=unmerged.verify(draft, model, tokenizer, facts.max_seq_len))
         write_text(draft / "README.md", model_card(checkpoint, model, shell, dtype, agreement))
-        if replacing:
-            log(f"Moved the earlier export to {shutil.move(folder, new_replaced_folder(checkpoint.save_dir))}")
     return agreement

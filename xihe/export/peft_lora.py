@@ -8,7 +8,7 @@ from torch import Tensor
 from xihe.adapters.lora import LoRA
 from xihe.adapters.projections import plain_weights
 from xihe.errors import UserError
-from xihe.export.shells import Shell, empty_shared_experts, one_tensor_per_expert, write_safetensors
+from xihe.export.shells import empty_shared_experts, one_tensor_per_expert, write_safetensors
 from xihe.export.verify import compare_logits, reload
 from xihe.files import write_json
 from xihe.interfaces import LanguageModel
@@ -19,9 +19,9 @@ SUBFOLDER = "adapter"  # beside config.json, transformers would load it unasked
 
 
 class UnmergedLoRA:
-    def __init__(self, adapted: LanguageModel, lora: LoRA, shell: Shell) -> None:
-        if shell == "xihe":
-            raise UserError("--no-merge is for the stock shells, which peft and vLLM know. Use --shell auto")
+    def __init__(self, adapted: LanguageModel, lora: LoRA, shell: str) -> None:
+        if shell in ("xihe", "gguf"):
+            raise UserError("--no-merge is for the stock shells, which peft and vLLM know. Merge, or use --shell auto")
         if adapted.config.use_moe and ("gate_proj" in lora.targets) != ("up_proj" in lora.targets):
             raise UserError("peft fuses the experts' gate_proj and up_proj, and cannot adapt one alone. Merge instead")
         self.adapted, self.lora = adapted, lora

@@ -29,7 +29,7 @@ def choose_shell(shell: Shell, config: Any) -> Shell:
     return stock if shell == "auto" else shell
 
 
-def _shared_width(config: Any) -> int:
+def shared_width(config: Any) -> int:
     """Qwen2-MoE always has a shared expert. A model without one gets a narrow one of zeros."""
     return config.intermediate_size * config.num_shared_experts or 64
 
@@ -59,7 +59,7 @@ def shell_config(shell: Shell, config: Any, context: int, dtype: str) -> dict[st
         "num_experts_per_tok": config.num_experts_per_topk,
         "norm_topk_prob": config.norm_topk_prob,
         "moe_intermediate_size": config.intermediate_size,
-        "shared_expert_intermediate_size": _shared_width(config),
+        "shared_expert_intermediate_size": shared_width(config),
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
         "qkv_bias": True,
@@ -69,7 +69,7 @@ def shell_config(shell: Shell, config: Any, context: int, dtype: str) -> dict[st
 
 def shell_tensors(shell: Shell, config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     if shell == "qwen2moe":
-        weights = _as_qwen2moe(config, weights)
+        weights = one_tensor_per_expert(weights) | qwen2moe_zeros(config, weights)
     return {f"model.{name}": tensor for name, tensor in weights.items()}
 
 
@@ -86,7 +86,7 @@ def one_tensor_per_expert(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 def empty_shared_experts(config: Any) -> dict[str, Tensor]:
     if not config.use_moe or config.num_shared_experts:
         return {}
-    hidden, width = config.hidden_size, _shared_width(config)
+    hidden, width = config.hidden_size, shared_width(config)
     shapes = {".gate_proj": (width, hidden), ".up_proj": (width, hidden), ".down_proj": (hidden, width)}
     return {
         f"layers.{layer}.mlp.shared_expert{part}.weight": torch.zeros(shape)
@@ -95,14 +95,15 @@ def empty_shared_experts(config: Any) -> dict[str, Tensor]:
     }
 
 
-def _as_qwen2moe(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def qwen2moe_zeros(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that Qwen2-MoE has and we lack."""
     # vLLM allocates these biases whatever the config says, and does not notice when they are missing.
     biases = {
         name.removesuffix("weight") + "bias": torch.zeros(len(tensor))
         for name, tensor in weights.items()
         if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
     }
-    return one_tensor_per_expert(weights) | biases | empty_shared_experts(config)
+    return biases | empty_shared_experts(config)
 
 
 def write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -9,6 +9,10 @@ from xihe.tokenizer import END_OF_TEXT, TURN_END, Tokenizer
 CHAT_TEMPLATE = Path(__file__).with_name("chat_template.jinja").read_text(encoding="utf-8")
 
 
+def end_token_id(tokenizer: Tokenizer, chat: bool) -> int:
+    return tokenizer.turn_end if chat else tokenizer.end_of_text
+
+
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, chat: bool = True) -> None:
     # We apply no truncation, padding or added start token, so other engines must not either.
     definition = json.loads(tokenizer.definition) | {"truncation": None, "padding": None, "post_processor": None}

@@ -45,7 +45,7 @@ class Agreement:
         ) + ("" if self.with_adapter is None else f"; with the adapter, logits differ by {self.with_adapter:.1e}")
 
 
-def _require(holds: bool, what: str) -> None:
+def require(holds: bool, what: str) -> None:
     if not holds:
         raise UserError(f"the export disagrees with the native model, so it was not kept: {what}")
 
@@ -57,16 +57,21 @@ def reload(folder: Path, remote_code: bool) -> tuple[Any, Any]:
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=remote_code, output_loading_info=True
     )
-    _require(not any(loading.values()), f"its tensors do not match its class ({loading})")
+    require(not any(loading.values()), f"its tensors do not match its class ({loading})")
     return model.eval(), transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
+
+
+def probe(tokenizer: Tokenizer, context: int) -> torch.Tensor:
+    """[1, L] tokens to compare on: many, as a wrong RoPE base barely shows in the first few."""
+    return torch.tensor([(tokenizer.chat_prompt(_CHATS[1]) * 16)[: min(max(context, 64), 512)]])
 
 
 @torch.no_grad()
 def compare_logits(exported: Any, native: LanguageModel, tokenizer: Tokenizer, context: int) -> tuple[float, int]:
-    """The largest difference, and over how many tokens: many, as a wrong RoPE base barely shows in the first few."""
-    ids = torch.tensor([(tokenizer.chat_prompt(_CHATS[1]) * 16)[: min(max(context, 64), 512)]])
+    """The largest difference, and over how many tokens."""
+    ids = probe(tokenizer, context)
     difference = (exported(ids).logits - native(ids).logits).abs().max().item()
-    _require(difference <= LOGIT_TOLERANCE, f"logits differ by {difference:.1e}")
+    require(difference <= LOGIT_TOLERANCE, f"logits differ by {difference:.1e}")
     return difference, ids.size(1)
 
 
@@ -77,19 +82,19 @@ def verify(
     exported, their_tokenizer = reload(folder, remote_code)
 
     for text in _TEXTS:
-        _require(their_tokenizer(text)["input_ids"] == tokenizer.encode(text), f"other token ids for {text!r}")
+        require(their_tokenizer(text)["input_ids"] == tokenizer.encode(text), f"other token ids for {text!r}")
     for turns in _CHATS:
         messages = [turn._asdict() for turn in turns]
         theirs = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-        _require(theirs["input_ids"] == tokenizer.chat_prompt(turns), "the chat template gives other tokens")
+        require(theirs["input_ids"] == tokenizer.chat_prompt(turns), "the chat template gives other tokens")
 
     theirs = their_tokenizer.apply_chat_template(_WITH_TOOLS["messages"], tools=_WITH_TOOLS["tools"], return_dict=True)
     (ours,) = tokenizer.encode_records([parse_chat(_WITH_TOOLS)])
-    _require(theirs["input_ids"] == ours.ids, "the chat template gives other tokens for tools")
+    require(theirs["input_ids"] == ours.ids, "the chat template gives other tokens for tools")
 
     difference, tokens = compare_logits(exported, native, tokenizer, context)
 
-    _require(set(exported.generation_config.eos_token_id) == set(tokenizer.stop_ids), "other stop tokens")
+    require(set(exported.generation_config.eos_token_id) == set(tokenizer.stop_ids), "other stop tokens")
     prompts = [tokenizer.chat_prompt(turns) for turns in _CHATS]
     if not chat:
         prompts = [tokenizer.text_prompt(text) for text in _TEXTS]
@@ -100,5 +105,5 @@ def verify(
         output = exported.generate(
             prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=greedy.max_new_tokens
         )
-        _require(output[0].tolist() == reply.prompt + reply.tokens, "a greedy reply differs, or stops elsewhere")
+        require(output[0].tolist() == reply.prompt + reply.tokens, "a greedy reply differs, or stops elsewhere")
     return Agreement(difference, tokens, sum(reply.finish == "stop" for reply in replies))

@@ -1,0 +1,41 @@
+"""Write a folder with a GGUF file and a Modelfile, which appears only once the file has been read back."""
+
+from pathlib import Path
+
+import torch
+
+from xihe.export.card import gguf_card
+from xihe.export.destination import export_draft
+from xihe.export.gguf import architecture, file
+from xihe.export.gguf.ollama import modelfile
+from xihe.export.gguf.vocabulary import vocabulary
+from xihe.export.verify import probe
+from xihe.files import write_text
+from xihe.interfaces import LanguageModel
+from xihe.selection import Saved
+
+
+@torch.no_grad()
+def export_gguf(model: LanguageModel, checkpoint: Saved, folder: Path, dtype: str) -> str:
+    """Says what the check found. Leaves `model` with the file's weights, which is how their rounding is measured."""
+    config, tokenizer, facts = model.config, checkpoint.tokenizer(), checkpoint.facts()
+    metadata = {"general.name": checkpoint.label} | architecture.settings(config, facts.max_seq_len)
+    metadata |= vocabulary(tokenizer, facts.chat)
+    tensors, precision = architecture.to_gguf(config, model.state_dict()), file.PRECISIONS[dtype]
+    name = f"model-{precision.storage.name}.gguf"  # not the label, whose spaces a Modelfile would have to quote
+
+    with export_draft(folder, checkpoint.save_dir) as draft:
+        file.write(draft / name, metadata, tensors, precision)
+        stored = file.read_back(draft / name, metadata, tensors, precision)
+
+        ids = probe(tokenizer, facts.max_seq_len)
+        before = model(ids).logits.log_softmax(-1)
+        model.load_state_dict(architecture.from_gguf(config, stored, like=model.state_dict()))
+        moved = (model(ids).logits.log_softmax(-1) - before).abs().max()
+        finding = (
+            f"same settings, vocabulary and {len(tensors)} tensors; as {dtype}, the weights move log-probabilities "
+            f"by at most {moved:.1e} over {ids.size(1)} tokens"
+        )
+        write_text(draft / "Modelfile", modelfile(name, facts))
+        write_text(draft / "README.md", gguf_card(checkpoint, model, name, dtype, finding))
+    return finding
