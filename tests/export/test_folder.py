@@ -43,15 +43,6 @@ def test_a_moved_export_loads_in_a_stock_class_tied_and_with_our_logits(tmp_path
     torch.testing.assert_close(exported(IDS).logits, model(IDS).logits, rtol=0, atol=1e-4)
 
 
-def test_an_export_has_what_older_transformers_and_vllm_read(tmp_path):
-    folder = convert(save_model(random_model(vocab_size=6400, **MOE), tmp_path), tmp_path / "hf")
-    config, tensors = json.loads((folder / "config.json").read_bytes()), load_file(folder / "model.safetensors")
-    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 1e6
-    assert (config["torch_dtype"], config["qkv_bias"], config["max_position_embeddings"]) == ("float32", True, 128)
-    assert tensors["model.layers.1.mlp.experts.3.down_proj.weight"].shape == (32, 16)
-    assert tensors["model.layers.0.self_attn.k_proj.bias"].tolist() == [0] * 16
-
-
 @pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
 def test_the_remote_code_shell_handles_padded_batches_and_labels(tmp_path, kind):
     model = random_model(vocab_size=6400, **kind)

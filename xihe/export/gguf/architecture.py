@@ -60,7 +60,10 @@ def to_gguf(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for name, theirs in _names(config, list(weights)).items():
         weight = _regroup(config, name, weights[name], (2, config.head_dim // 2))
-        tensors[theirs] = weight.flatten() if name.endswith("shared_expert_gate.weight") else weight
+        if name.endswith("shared_expert_gate.weight"):
+            # llama.cpp's sigmoid is silu(x) / x, so a gate of zeros gives NaN. Any other does for an empty expert.
+            weight = weight.flatten() if config.num_shared_experts else weight.new_ones(config.hidden_size)
+        tensors[theirs] = weight
     if config.use_moe:  # `qwen2moe` has no tied embeddings
         tensors["output.weight"] = weights["embed_tokens.weight"]
     return tensors

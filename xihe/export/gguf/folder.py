@@ -31,10 +31,10 @@ def export_gguf(model: LanguageModel, checkpoint: Saved, folder: Path, dtype: st
         ids = probe(tokenizer, facts.max_seq_len)
         before = model(ids).logits.log_softmax(-1)
         model.load_state_dict(architecture.from_gguf(config, stored, like=model.state_dict()))
-        moved = (model(ids).logits.log_softmax(-1) - before).abs().max()
+        moved = (model(ids).logits.log_softmax(-1) - before).abs()
         finding = (
             f"same settings, vocabulary and {len(tensors)} tensors; as {dtype}, the weights move log-probabilities "
-            f"by at most {moved:.1e} over {ids.size(1)} tokens"
+            f"by {moved.mean():.2g} on average and {moved.max():.2g} at most, over {ids.size(1)} tokens"
         )
         write_text(draft / "Modelfile", modelfile(name, facts))
         write_text(draft / "README.md", gguf_card(checkpoint, model, name, dtype, finding))
