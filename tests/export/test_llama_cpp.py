@@ -91,6 +91,7 @@ def test_its_jinja_engine_gives_our_prompts(tokenizer, tmp_path):
     thinking = said("assistant", "Wait.", reasoning_content=" Ask.\n", tool_calls=calls[:1])
     chats = [
         [ask],
+        [said("system", ""), ask],
         [system, said("user", " a\n"), said("assistant", "\nb "), said("user", [{"type": "text", "text": "c"}] * 2)],
         [system, ask, said("assistant", None, tool_calls=calls), result, result],
         [ask, thinking, result, said("assistant", "冷。"), ask],
