@@ -110,6 +110,13 @@ class KVCache:
         self.filled = after
         return CachedPacking(lengths, before, self)
 
+    def take_row(self, row: int, source: "KVCache", source_row: int) -> None:
+        """Move a sequence here, from this cache or another, and leave its old row free for a new one."""
+        length = source.filled[source_row]
+        for ours, theirs in ((self.keys, source.keys), (self.values, source.values)):
+            ours[:, row, :, :length] = theirs[:, source_row, :, :length]
+        self.filled[row], source.filled[source_row] = length, 0
+
 
 class CachedPacking(Packing):
     """New tokens that continue the rows of a cache."""
@@ -117,22 +124,25 @@ class CachedPacking(Packing):
     def __init__(self, lengths: Sequence[int], before: list[int], cache: KVCache) -> None:
         device = cache.keys.device
         super().__init__(lengths, device)
-        self.cache, self.end = cache, max(cache.filled)
-        starts = torch.tensor(before, device=device)
-        self.slots = self.positions  # [T] a token's place among its row's new tokens
-        self.positions = starts[self.sample] + self.slots
+        busy = [row for row, length in enumerate(lengths) if length]
+        self.span = slice(busy[0], busy[-1] + 1)  # idle rows at either end cost nothing
+        self.cache, self.end = cache, max(cache.filled[self.span])
+        starts = torch.tensor(before[self.span], device=device)
+        self.rows = self.sample - busy[0]  # [T] a token's row in the span
+        self.slots = self.positions  # [T] its place among that row's new tokens
+        self.positions = starts[self.rows] + self.slots
         # A query sees the keys up to its own absolute position, so the mask is right for any number of new tokens.
         query_positions = starts[:, None] + torch.arange(max(lengths), device=device)
         self.mask = torch.arange(self.end, device=device) <= query_positions[:, None, :, None]  # [B, 1, L, end]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
-        keys, values = self.cache.keys[layer], self.cache.values[layer]
-        keys[self.sample, :, self.positions] = k.to(keys.dtype)
-        values[self.sample, :, self.positions] = v.to(values.dtype)
+        keys, values = self.cache.keys[layer, self.span], self.cache.values[layer, self.span]
+        keys[self.rows, :, self.positions] = k.to(keys.dtype)
+        values[self.rows, :, self.positions] = v.to(values.dtype)
         queries = keys.new_zeros(len(keys), q.size(1), max(self.lengths), q.size(2))
-        queries[self.sample, :, self.slots] = q.to(keys.dtype)
+        queries[self.rows, :, self.slots] = q.to(keys.dtype)
         output = attention(queries, keys[:, :, : self.end], values[:, :, : self.end], self.mask, prefix)
-        return output[self.sample, :, self.slots]
+        return output[self.rows, :, self.slots]
 
 
 class RMSNorm(nn.Module):

@@ -1,11 +1,11 @@
 """A conversation that always fits the model's context."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from xihe.data.records import Turn
 from xihe.errors import UserError
-from xihe.inference.generate import Reply, decode_steps
+from xihe.inference.generate import Reply, decode_steps, within_context
 from xihe.inference.sampling import Decoding
 from xihe.interfaces import Decoder
 from xihe.tokenizer import AnyTokenizer
@@ -43,12 +43,7 @@ class Conversation:
         except UnicodeEncodeError:
             raise UserError("the prompt is not valid UTF-8") from None
         prompt = self.prompt_for(text)
-        if len(prompt) >= self.context:
-            raise UserError(
-                f"the prompt takes {len(prompt):,} tokens, but the context holds {self.context:,}. "
-                "Shorten it, or go past the trained length with --max_seq_len"
-            )
-        decoding = replace(self.decoding, max_new_tokens=min(self.decoding.max_new_tokens, self.context - len(prompt)))
+        decoding = within_context(self.decoding, prompt, self.context)
         reply = self.last_reply = Reply(prompt)
         steps = decode_steps(self.model, [reply], decoding, self.tokenizer.stop_ids)
         yield from self.tokenizer.stream(reply.tokens[-1] for _ in steps)
