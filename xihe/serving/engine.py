@@ -1,0 +1,145 @@
+"""The one thread that runs models. Requests for the same model share a batch, and the models take turns."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import Condition
+from typing import NamedTuple
+
+from xihe.console import log
+from xihe.errors import UserError
+from xihe.inference.generate import Row
+from xihe.inference.running import RunningBatch
+from xihe.interfaces import Decoder
+from xihe.serving.catalog import Served
+from xihe.serving.errors import ApiError
+from xihe.serving.options import ServingOptions
+
+
+class Token(NamedTuple):
+    id: int
+    finish: str | None
+
+
+@dataclass(eq=False)
+class Job:
+    served: Served
+    row: Row
+    report: Callable[[Token | ApiError], object]  # called on the engine's thread
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, UserError):  # about a model's files: a request's own faults are ApiErrors
+        return ApiError(500, str(error), code="model_unusable")
+    log("".join(traceback.format_exception(error)))
+    return ApiError(500, f"the server failed ({type(error).__name__}). Its log has the details")
+
+
+class Engine:
+    def __init__(self, load: Callable[[Served], Decoder], limits: ServingOptions) -> None:
+        self._load, self._limits = load, limits
+        self._changed = Condition()  # guards the next two, which other threads touch
+        self._jobs: list[Job] = []  # waiting or running, oldest first
+        self._closed = False
+        self._running: list[Job] = []
+        self._batches: dict[Served, RunningBatch] = {}  # the models in memory, least recently asked for first
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise ApiError(503, "the server is stopping")
+            if len(self._jobs) >= self._limits.max_batch + self._limits.max_queue:
+                raise ApiError(429, "the queue is full. Try again shortly", code="queue_full")
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def withdraw(self, job: Job, last_word: Token | ApiError | None = None) -> None:
+        """Its place in the queue is free at once, and its row before the next pass."""
+        with self._changed:
+            if job in self._jobs:
+                self._jobs.remove(job)
+                if last_word:
+                    job.report(last_word)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for job in list(self._jobs):
+                self.withdraw(job, ApiError(503, "the server is stopping"))
+            self._changed.notify()
+
+    def run(self) -> None:
+        while not self._closed:
+            self.turn()
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._running or self._closed)
+
+    def turn(self) -> None:
+        """Let waiting jobs in, then add a token to every running one."""
+        with self._changed:
+            waiting = [job for job in self._jobs if job not in self._running]
+        for job in waiting:
+            self._free_rows()
+            if job in self._jobs and not self._admit(job):
+                break  # later ones must not overtake it, or a busy model would keep it out for ever
+        for served, batch in list(self._batches.items()):
+            self._free_rows()
+            if jobs := [job for job in self._running if job.served is served]:
+                try:
+                    batch.step()
+                    self._report(jobs)
+                except Exception as error:
+                    self._fail(jobs, error)
+
+    def batch_for(self, served: Served) -> RunningBatch | None:
+        """Load the model if need be. None while the memory is taken by models that are at work."""
+        if served in self._batches:
+            self._batches[served] = self._batches.pop(served)
+            return self._batches[served]
+        if len(self._batches) >= self._limits.max_models:
+            if not (idle := [other for other, batch in self._batches.items() if not batch.rows]):
+                return None
+            del self._batches[min(idle, key=Served.is_current)]  # an outdated one, or else the first
+        model = self._load(served)
+        if not served.is_current():  # the prompt may have been made with another tokenizer
+            raise ApiError(503, f"{served.name} was replaced just now. Send the request again")
+        self._batches[served] = RunningBatch(model, served.tokenizer.stop_ids)
+        return self._batches[served]
+
+    def _admit(self, job: Job) -> bool:
+        """False if it has to wait."""
+        try:
+            if len(self._running) >= self._limits.max_batch or not (batch := self.batch_for(job.served)):
+                return False
+            self._running.append(job)
+            batch.join(job.row)
+            self._report([job])
+        except Exception as error:
+            self._fail([job], error)
+        return True
+
+    def _report(self, jobs: list[Job]) -> None:
+        with self._changed:
+            for job in jobs:
+                token = Token(job.row.reply.tokens[-1], job.row.reply.finish)
+                if token.finish:
+                    self.withdraw(job, token)
+                elif job in self._jobs:
+                    job.report(token)
+
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
+        failure = as_api_error(error)
+        for job in jobs:
+            self.withdraw(job, failure)
+
+    def _free_rows(self) -> None:
+        with self._changed:
+            gone = [job for job in self._running if job not in self._jobs]
+        for job in gone:
+            self._running.remove(job)
+            try:
+                self._batches[job.served].leave(job.row)
+            except Exception as error:  # as after a fault of the device. The other rows can no longer be trusted
+                self._fail([other for other in self._running if other.served is job.served], error)

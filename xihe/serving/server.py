@@ -1,0 +1,59 @@
+"""The listening socket, the engine's thread and uvicorn, started and stopped together."""
+
+import errno
+import socket
+from collections.abc import Callable
+from threading import Thread
+
+import uvicorn
+
+from xihe.errors import UserError
+from xihe.interfaces import Decoder
+from xihe.serving.app import create_app
+from xihe.serving.catalog import DEFAULT, Catalog, Served
+from xihe.serving.engine import Engine
+from xihe.serving.options import ServingOptions
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"port {port} is in use. Stop what uses it, or choose another with --port") from None
+        raise UserError(f"cannot listen on --host {host} --port {port}: {error.strerror or error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token must not wait for the next one
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, options: ServingOptions, key: str | None, load: Callable[[Served], Decoder]) -> None:
+        """Whatever is wrong with the default model or the address is raised here, before any request."""
+        catalog, self.engine = Catalog(options), Engine(load, options)
+        self.default = catalog.find(DEFAULT)
+        self.engine.batch_for(self.default)
+        self.listener = listen(options.host, options.port)
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        self.url = f"http://{host}:{self.listener.getsockname()[1]}"
+        config = uvicorn.Config(
+            create_app(catalog, self.engine, options, key),
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            limit_concurrency=options.max_batch + options.max_queue + 512,  # bounds the bodies still being read
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
+
+    def serve_until_stopped(self) -> None:
+        thread = Thread(target=self.engine.run, name="engine")
+        thread.start()
+        try:
+            self.run([self.listener])
+        finally:
+            self.engine.close()
+            thread.join()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.engine.close()  # uvicorn waits for the open responses, so end them first
+        await super().shutdown(sockets)
