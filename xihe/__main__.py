@@ -35,6 +35,7 @@ COMMANDS = (
     "chat",
     "eval_model",
     "convert_model",
+    "serve",
 )
 
 
