@@ -1,6 +1,7 @@
 """The flags that all stages share."""
 
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,12 +10,13 @@ from xihe.cli import option
 from xihe.data.options import DataOptions
 from xihe.devices import DEVICE_HELP, DType
 from xihe.errors import UserError
+from xihe.training.trackers import TrackerName
 
 # These do not change what is learned, or are compared by content instead, so a resumed run may change them.
 _FREE = {
     *("save_dir", "model_name", "data_path", "val_path", "val_ratio", "skip_bad_rows", "tokenizer_path", "init_from"),
     *("batch_size", "accumulation_steps", "device", "compile", "gradient_checkpointing", "num_workers"),
-    *("log_interval", "save_interval", "eval_interval", "restart"),
+    *("log_interval", "save_interval", "eval_interval", "report_to", "restart"),
     *(
         "data_weights",
         "student_name",
@@ -56,11 +58,14 @@ class RunOptions(DataOptions):
     log_interval: int = option(10, "batches between log lines", at_least=1)
     save_interval: int = option(500, "batches between saves", at_least=1)
     eval_interval: int | None = option(None, "batches between validations (default: up to 10 a run)", at_least=1)
+    report_to: TrackerName | None = option(None, "also send what is logged to this tracker")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.val_path and self.val_ratio is not None:
             raise UserError("give --val_path or --val_ratio, not both")
+        if (tracker := self.report_to) and not find_spec(tracker):
+            raise UserError(f"--report_to needs {tracker}. Install it with: python -m pip install {tracker}")
 
     def learning_settings(self) -> dict[str, Any]:
         return {f"--{name}": value for name, value in asdict(self).items() if name not in _FREE}

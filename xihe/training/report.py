@@ -1,4 +1,4 @@
-"""What a run shows and records: log lines, the progress bar, run.json, metrics.jsonl and loss.png."""
+"""What a run shows and records: log lines, the progress bar, run.json, metrics.jsonl, loss.png and a tracker."""
 
 import json
 import platform
@@ -7,6 +7,7 @@ import sys
 import time
 from datetime import datetime, timedelta
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from xihe.result import Result
 from xihe.training.plan import Plan
 from xihe.training.plot import plot_losses
 from xihe.training.progress import Interval, Progress
+from xihe.training.trackers import TRACKERS
 
 RECORD_VERSION = 1
 
@@ -64,6 +66,9 @@ class Report:
             "steps": plan.steps,
             **facts,
         }
+        name = plan.options.report_to
+        self.trackers = [TRACKERS[name](run_dir, facts["settings"])] if name else []
+        self._track(self.rows)
         frozen = f" on a frozen base of {facts['frozen_bytes'] / 1e6:,.1f} MB" if facts["frozen_bytes"] else ""
         log(
             f"Training {target.label}: {facts['parameters']:,} parameters{frozen}, "
@@ -90,6 +95,7 @@ class Report:
         self.rows.append(row)
         with (self.run_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
+        self._track([row])
         left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
         rate = f"{row['tokens_per_second']:,.0f} tokens/s"
         losses = "  ".join(f"{name} {value:.{0 if name.endswith('length') else 4}f}" for name, value in scores.items())
@@ -100,6 +106,10 @@ class Report:
         )
         if validated and step < plan.steps:
             self._plot()
+
+    def _track(self, rows: list[dict[str, Any]]) -> None:
+        for tracker, row in product(self.trackers, rows):
+            tracker.add(row)
 
     def write_status(self, status: str) -> None:
         spent = {"wall_seconds": time.perf_counter() - self.began, "peak_memory_bytes": peak_memory(self.device)}
@@ -113,6 +123,8 @@ class Report:
         self.bar.close()
         self.write_status(status)
         self._plot()
+        for tracker in self.trackers:
+            tracker.close(status)
 
     def conclude(self) -> None:
         progress, target = self.progress, self.target
