@@ -21,6 +21,7 @@ from xihe.data.records import Kind
 from xihe.data.sources import find_files
 from xihe.data.split import hold_out
 from xihe.errors import UserError
+from xihe.evaluation.seen import record_hashes
 from xihe.files import file_fingerprint, fingerprint
 from xihe.tokenizer import AnyTokenizer
 from xihe.training.options import RunOptions
@@ -93,6 +94,14 @@ class Dataset:
         file = int(self.file_of[index])
         return file, int(np.searchsorted(self.files[file].records["start"], self.samples["start"][index], "right")) - 1
 
+    def hashes(self) -> np.ndarray:
+        """Of each record that a sample comes from, and of each such chat's opening question."""
+        found = [] if self.kind == "text" else [self.samples["origin"]]
+        for number, file in enumerate(self.files):
+            starts = self.samples["start"][self.file_of == number]
+            found.append(record_hashes(file)[np.searchsorted(file.records["start"], starts, "right") - 1])
+        return np.concatenate(found)
+
     def batch(self, indices: Sequence[int]) -> Batch:
         # Sorted by length, so that samples of equal length share one attention call.
         return Batch.pack(sorted((self[index] for index in indices), key=lambda sample: len(sample[0])))
@@ -159,6 +168,9 @@ class Pairs:
         both["targets"] += other["targets"]
         both["digest"] ^= other["digest"] >> 1  # shifted, so that swapping the sides makes another pair
         return both
+
+    def hashes(self) -> np.ndarray:
+        return np.concatenate([self.chosen.hashes(), self.rejected.hashes()])
 
     def batch(self, indices: Sequence[int]) -> PairBatch:
         samples = [side[index] for side in (self.chosen, self.rejected) for index in indices]

@@ -13,6 +13,7 @@ from torch import Tensor
 from xihe.cli import Flags, option
 from xihe.console import log
 from xihe.errors import UserError
+from xihe.evaluation.seen import Seen
 from xihe.files import read_json, write_json, write_text
 from xihe.result import BEST, Description, Result, RoleFacts, load_tensors, save_tensors
 from xihe.tokenizer import Tokenizer
@@ -167,10 +168,16 @@ class Checkpoint(Result):
             write_json(self.config_path, {"format_version": FORMAT_VERSION, **shape, "roles": described})
         save_tensors(path, weights)
 
-    def store(self, weights: dict[str, Tensor], description: Description) -> None:
-        """Write weights that no training run made. An earlier result is set aside, as by a run."""
+    def store(self, weights: dict[str, Tensor], description: Description, made_from: Path | None = None) -> None:
+        """Write weights that no training run made. An earlier result is set aside, as by a run.
+
+        `made_from` is the run folder of what they were merged from, which knows the data that they have seen.
+        """
         with self.claim():
             self.begin_afresh(description)
             self.set_aside(description)
             self.write(self.weights_path, weights, description)
-            self.run_dir.rmdir()
+            if made_from:
+                Seen.by(made_from).write(self.run_dir)
+            else:
+                self.run_dir.rmdir()

@@ -69,6 +69,19 @@ def new_replaced_folder(save_dir: Path) -> Path:
     return folder
 
 
+def _earlier(run_dir: Path) -> Path:
+    return run_dir.with_name(f".{run_dir.name}.earlier")
+
+
+def record_of(run_dir: Path) -> Path:
+    """The record of the weights that now have this name.
+
+    The best weights share that of the last. Until a new run first saves, the weights are still the earlier run's.
+    """
+    run_dir = run_dir.with_name(run_dir.name.removesuffix(BEST))
+    return _earlier(run_dir) if _earlier(run_dir).exists() else run_dir
+
+
 @dataclass(frozen=True)
 class Result(ABC):
     save_dir: Path
@@ -105,7 +118,7 @@ class Result(ABC):
 
     @property
     def _earlier_run_dir(self) -> Path:
-        return self.run_dir.with_name(f".{self.label}.earlier")
+        return _earlier(self.run_dir)
 
     @abstractmethod
     def write(self, path: Path, weights: dict[str, Tensor], description: Any) -> None:

@@ -11,9 +11,11 @@ import torch
 
 from xihe.devices import autocast, choose_device, choose_dtype, keep_freed_memory
 from xihe.evaluation.loss import measure
+from xihe.evaluation.seen import Seen
 from xihe.files import file_fingerprint
 from xihe.interfaces import LanguageModel, Samples
 from xihe.result import Description, RoleFacts
+from xihe.selection import AdapterChoice
 from xihe.training.bookkeeper import Bookkeeper, run_settings
 from xihe.training.compiler import compile_if_worthwhile
 from xihe.training.gradient import Accumulator, Update, updates
@@ -72,6 +74,8 @@ def fit(
         compiled = compile_if_worthwhile(model, options.compile, tokens, rehearse)
 
         with books.running(device, dtype, compiled=compiled) as stop:
+            if ranks.rank == 0 and not books.progress.step:
+                _seen_before(stage, options).write(stage.target.run_dir, train)
             for update in updates(train, plan, ranks.rank, books.progress.step + 1, options.num_workers):
                 learned, stopped_by = _learn(update, accumulator, optimizer, plan, stop)
                 if books.after(learned, stopped_by):
@@ -100,6 +104,14 @@ def _learn(
         raise FloatingPointError("the gradient")
     seconds = time.perf_counter() - began
     return Interval(loss, update.terms, balance, update.samples, round(tokens), seconds, totals), stop.agreed(stops)
+
+
+def _seen_before(stage: Stage, options: TrainOptions) -> Seen:
+    """What the starting weights were trained on. DPO can start from a role with an adapter merged in."""
+    if stage.source is None:
+        return Seen()
+    adapter = options.adapter(stage.source.role) if isinstance(options, AdapterChoice) else None
+    return Seen.by((adapter or stage.source).run_dir)
 
 
 def _saver(model: LanguageModel, train: Samples, validation: Samples, plan: Plan, stage: Stage) -> Saver:
