@@ -1,0 +1,102 @@
+"""Score every model on every task, with one model in memory at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xihe.adapters.stored import Build, StoredAdapter
+from xihe.console import log
+from xihe.devices import choose_device
+from xihe.errors import UserError
+from xihe.evaluation.experts import ExpertLoad
+from xihe.evaluation.models import model_name
+from xihe.evaluation.options import EvalOptions
+from xihe.evaluation.records import Preferences
+from xihe.evaluation.seen import Seen
+from xihe.evaluation.task import Scores, Task
+from xihe.inference.sampling import Decoding, is_greedy
+from xihe.selection import Saved
+
+
+@dataclass(frozen=True)
+class Column:
+    """One model's results."""
+
+    saved: Saved
+    scores: list[Scores]  # one for each task
+    expert_load: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    tasks: list[Task]
+    columns: list[Column]
+    options: EvalOptions
+
+    def model_names(self) -> list[str]:
+        """Without the model's name, when all share it."""
+        names = {model_name(column.saved) for column in self.columns}
+        shared = f"{names.pop()}-" if len(names) == 1 and len(self.columns) > 1 else ""
+        return [column.saved.label.removeprefix(shared) for column in self.columns]
+
+    def data_names(self) -> list[str]:
+        """No paths, since a report gets passed on. Files of one name are told apart by their folder."""
+        paths = [task.entry.path.resolve() for task in self.tasks]
+        names = [path.name for path in set(paths)]
+        return [path.name if names.count(path.name) == 1 else f"{path.parent.name}/{path.name}" for path in paths]
+
+    def decoding(self) -> dict[str, Any]:
+        """The settings that shaped the answers."""
+        settings = {name: getattr(self.options, name) for name in vars(Decoding())}
+        if is_greedy(self.options):
+            return {"decode_strategy": "greedy"} | {
+                key: settings[key] for key in ("max_new_tokens", "repetition_penalty")
+            }
+        return settings
+
+    def as_json(self) -> dict[str, Any]:
+        """`results` has every model on every entry. A lone result is repeated at the top level."""
+        results = [
+            {"model": column.saved.label, "data": str(task.entry.path), "max_seq_len": task.entry.max_seq_len}
+            | task.counts
+            | scores
+            for column in self.columns
+            for task, scores in zip(self.tasks, column.scores, strict=True)
+        ]
+        main = [result for result in results if "loss" in result] or results
+        loads = {column.saved.label: column.expert_load for column in self.columns if column.expert_load}
+        everything = {"results": results, "decoding": self.decoding(), "expert_load": loads}
+        return (main[0] if len(main) == 1 else {}) | everything
+
+
+def _seen_by(saved: Saved) -> Seen:
+    seen = Seen.by(saved.run_dir)
+    if isinstance(saved, StoredAdapter) and not seen.stages:  # its file travelled alone; the base may still tell
+        return Seen(Seen.by(saved.base.run_dir).stages, complete=False)
+    return seen
+
+
+def _evaluate(saved: Saved, tasks: list[Task], build: Build, device: str) -> Column:
+    log(f"Evaluating {saved.label}")
+    model = saved.load(build).to(choose_device(device)).train(False)
+    load, seen = ExpertLoad(model), _seen_by(saved)
+    try:
+        scores = [task.score(model, saved.facts().chat) | task.overlap(seen) for task in tasks]
+    except FloatingPointError as error:
+        raise UserError(f"{error}: the training of {saved.label} has diverged") from None
+    return Column(saved, scores, load.shares())
+
+
+def _set_reference(saved: Saved, tasks: list[Task], build: Build, device: str) -> None:
+    if not (pairs := [task for task in tasks if isinstance(task, Preferences)]):
+        raise UserError("--reference is for files of preference pairs")
+    model = saved.load(build).to(choose_device(device)).train(False)
+    for task in pairs:
+        task.reference = task.log_probs(model)
+
+
+def compare(
+    models: list[Saved], reference: Saved | None, tasks: list[Task], build: Build, options: EvalOptions
+) -> Comparison:
+    if reference:
+        _set_reference(reference, tasks, build, options.device)
+    return Comparison(tasks, [_evaluate(saved, tasks, build, options.device) for saved in models], options)

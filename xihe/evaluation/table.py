@@ -1,0 +1,98 @@
+"""The comparison as a table, for the terminal and for the report: a block for each entry, a column for each model."""
+
+import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple
+
+from xihe.evaluation.comparison import Comparison
+from xihe.evaluation.task import Scores, Task
+
+_ROWS = {"text": "documents", "chat": "chats", "pair": "pairs", "choice": "questions", "prompts": "prompts"}
+_LOSS = {"chat": "answer loss", "pair": "chosen answer loss", "choice": "right option loss"}
+# Each measure's format, and which end is the better, if either is.
+_MEASURES: dict[str, tuple[str, Callable[..., float] | None]] = {
+    "accuracy": (".1%", max),
+    "accuracy_interval": (".1%", None),
+    "accuracy_norm": (".1%", max),
+    "margin": (".4f", max),
+    "reward_accuracy": (".1%", max),
+    "reward_margin": (".4f", max),
+    "loss": (".4f", min),
+    "perplexity": (",.2f", min),
+    "bits_per_byte": (".4f", min),
+    "stop_rate": (".0%", max),
+    "repetition_rate": (".1%", min),
+    "mean_length": (".1f", None),
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    mark: str = ""  # best, warn or unknown
+
+
+class Block(NamedTuple):
+    name: str
+    note: str
+    lines: list[tuple[str, list[Cell]]]
+
+
+def _note(task: Task, scores: Scores) -> str:
+    counts, length = task.counts, task.entry.max_seq_len
+    parts = [f"{counts['rows']:,} {_ROWS[counts['kind']]}"]
+    parts += [f"{counts[key]:,} {key}" for key in ("truncated", "dropped", "skipped") if counts[key]]
+    parts += [f"{scores['tokens']:,} tokens scored"] if "tokens" in scores else []
+    parts += [f"chance {scores['chance']:.1%}"] if "chance" in scores else []
+    return ", ".join([*parts, f"max_seq_len {length:,}"])
+
+
+def _overlap(scores: Scores, rows: int) -> Cell:
+    found, is_exact = scores["in_training_at_least"], scores["in_training"] is not None
+    if found:
+        return Cell(f"{found:,}{'' if is_exact else '+'} of {rows:,}", "warn")
+    return Cell("0") if is_exact else Cell("unknown", "unknown")
+
+
+def _line(key: str, kind: str, results: list[Scores]) -> tuple[str, list[Cell]]:
+    (style, better), values = _MEASURES[key], [scores[key] for scores in results]
+    if key == "accuracy_interval":
+        return "95% interval", [Cell(f"{100 * low:.1f}-{high:{style}}") for low, high in values]
+    texts = [format(value, style) for value in values]
+    best = format(better(values), style) if better and len(set(texts)) > 1 else None
+    name = _LOSS.get(kind, key) if key == "loss" else key.replace("_", " ")
+    return name, [Cell(text, "best" * (text == best)) for text in texts]
+
+
+def blocks(comparison: Comparison) -> list[Block]:
+    found = []
+    for number, (task, name) in enumerate(zip(comparison.tasks, comparison.data_names(), strict=True)):
+        results, kind = [column.scores[number] for column in comparison.columns], task.counts["kind"]
+        beside_accuracy = ("perplexity", "bits_per_byte") if "accuracy" in results[0] else ()  # left to the JSON
+        lines = [_line(key, kind, results) for key in _MEASURES if key in results[0] and key not in beside_accuracy]
+        lines.append(("in training data", [_overlap(scores, task.counts["rows"]) for scores in results]))
+        found.append(Block(name, _note(task, results[0]), lines))
+    return found
+
+
+def _width(text: str) -> int:
+    """A Chinese character takes two columns of a terminal."""
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
+
+
+def as_text(comparison: Comparison) -> str:
+    table, names = blocks(comparison), comparison.model_names()
+    rows = [names, *([cell.text for cell in cells] for block in table for _, cells in block.lines)]
+    widths = [max(map(_width, column)) + 3 for column in zip(*rows, strict=True)]
+
+    def line(label: str, texts: list[str]) -> str:
+        return f"  {label:<18}" + "".join(
+            " " * (w - _width(text)) + text for w, text in zip(widths, texts, strict=True)
+        )
+
+    lines = [line("", names)]
+    for block in table:
+        lines.append(f"{block.name}: {block.note}")
+        lines += [line(label, [cell.text for cell in cells]) for label, cells in block.lines]
+    if any(cell.mark == "warn" for block in table for _, cells in block.lines for cell in cells):
+        lines.append("Rows that were in the training data flatter a model: they measure memory.")
+    return "\n".join(lines)
