@@ -38,8 +38,8 @@ class WandB:
         import wandb
 
         self.path = run_dir / "wandb.json"
-        new = {"format_version": STATE_VERSION, "id": secrets.token_hex(8), "step": 0}
-        self.state: dict[str, Any] = read_json(self.path) if self.path.exists() else new
+        new: dict[str, Any] = {"format_version": STATE_VERSION, "id": secrets.token_hex(8), "step": 0}
+        self.state = read_json(self.path) if self.path.exists() else new
         try:
             self.run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "xihe"),
