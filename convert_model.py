@@ -55,7 +55,11 @@ def main(options: Options) -> None:
 
     if isinstance(saved, StoredAdapter) and options.save_as:
         role = saved.base.as_role(options.save_as)
-        role.store(model.state_dict(), Description(vars(model.config), saved.tokenizer(), saved.facts()))
+        role.store(
+            model.state_dict(),
+            Description(vars(model.config), saved.tokenizer(), saved.facts()),
+            made_from=saved.run_dir,
+        )
         print(f"Merged {saved.label} into {role.weights_path}")
         if not options.transformers_path:
             return

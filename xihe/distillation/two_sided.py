@@ -53,6 +53,9 @@ class TwoSided:
     def summary(self) -> dict[str, Any]:
         return self.data.summary()
 
+    def hashes(self) -> np.ndarray:
+        return self.data.hashes()
+
     def _pair(self, index: int) -> tuple[Sample, list[int]]:
         """The teacher's sample, and which of the student's targets its targets go with."""
         file, record = self.data.record_of(index)
