@@ -16,7 +16,7 @@ from xihe.errors import UserError
 from xihe.training.report import read_metrics
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text(encoding="utf-8"))
-NOT_REQUIRED = ("trackers", "test", "lint", "easyocr")  # easyocr's torchvision could replace the installed torch
+NOT_REQUIRED = ("trackers", "test", "lint", "easyocr")  # easyocr's torchvision could replace the user's torch
 ROOT_MODULES = {path.stem for path in REPO.glob("*.py")} - {"make_smoke_data"}
 
 
