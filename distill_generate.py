@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from xihe.cli import REQUIRED, option, run
 from xihe.console import log, progress_bar
+from xihe.data.formats import find_layout, format_of, read_rows
 from xihe.data.journal import Journal
-from xihe.data.layouts import parse_record
 from xihe.data.options import DataOptions
-from xihe.data.reader import Skipped, read_records
-from xihe.data.records import BadRow, Chat, Turn
+from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
+from xihe.data.reader import Skipped, parse_rows
+from xihe.data.records import Chat, Turn
 from xihe.data.sources import find_files
 from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
 from xihe.errors import UserError
@@ -40,18 +42,20 @@ class Options(Decoding, DataOptions):
 def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, Question]]:
     """Each distinct one, with its fingerprint. Earlier answers stay, since later questions refer to them."""
 
-    def parse(row: Any) -> Question:
-        if not isinstance(chat := parse_record(row), Chat):
-            raise BadRow("this is not a chat, so it has no question to ask")
-        tokenizer.check(chat)
-        return chat.turns[: max(at for at, turn in enumerate(chat.turns) if turn.role == "user") + 1]
+    def parse(row: Any, by_line: bool) -> list[Question]:
+        prompts = parse_prompts(row, by_line)
+        for prompt in prompts:
+            tokenizer.check(Chat((*prompt.turns, Turn("assistant", "to come")), prompt.uses_tools))
+        return [prompt.turns for prompt in prompts]
 
     def distinct() -> Iterator[tuple[str, Question]]:
         seen = set()
         for path in find_files(options.data_path):
             if path.resolve() != options.out_path.resolve():  # it may lie in a folder that was named
-                skipped = Skipped()
-                for question in read_records(path, parse, skipped if options.skip_bad_rows else None):
+                rows, skipped = read_rows(path, find_layout(path, PROMPT_LAYOUTS)[0]), Skipped()
+                parse_row = partial(parse, by_line=format_of(path) == "text")
+                parsed = parse_rows(path, rows, parse_row, skipped if options.skip_bad_rows else None)
+                for question in chain.from_iterable(parsed):
                     if (key := fingerprint(*question)) not in seen:
                         seen.add(key)
                         yield key, question
@@ -83,12 +87,13 @@ def main(options: Options) -> None:
 
     path, device = options.out_path, choose_device(options.device)
     tokenizer, mark = load_tokenizer(options.teacher_path), {"teacher": short_name(options.teacher_path)}
-    kept, left_out = Journal.with_notes(path, mark)
+    kept, notes = Journal.with_notes(path, mark)
     # A question that failed is asked again only with other settings, which might give another answer.
     settings = fingerprint(mark, options.teacher_4bit, [getattr(options, name) for name in vars(Decoding())])
 
     with kept.lock():
-        outcomes = {row["question"]: row["outcome"] for row in left_out.read() if row["settings"] == settings}
+        noted = (note for note in notes.read_notes(kept) if note["outcome"] == "kept" or note["settings"] == settings)
+        outcomes = {note["question"]: note["outcome"].replace("kept", "removed by you") for note in noted}
         outcomes |= {fingerprint(*(Turn(**turn) for turn in row["messages"][:-1])): "kept" for row in kept.read()}
         counts = Counter(outcomes.get(key, "new") for key, _ in questions(options, tokenizer))  # finds bad rows now
         if new := counts.pop("new", 0):
@@ -98,13 +103,13 @@ def main(options: Options) -> None:
             asked = (question for key, question in questions(options, tokenizer) if key not in outcomes)
             for question, text, outcome in progress_bar(iterable=answers(model, tokenizer, asked, options), total=new):
                 counts[outcome] += 1
-                if outcome == "kept":
-                    kept.append({"messages": [turn._asdict() for turn in (*question, Turn("assistant", text))]})
-                else:
-                    left_out.append({"question": fingerprint(*question), "outcome": outcome, "settings": settings})
+                row = {"messages": [turn._asdict() for turn in (*question, Turn("assistant", text))]}
+                kept.append(*[row] * (outcome == "kept"))
+                notes.append({"question": fingerprint(*question), "outcome": outcome, "settings": settings})
 
     failures = ", ".join(
-        f"{counts[outcome]:,} {outcome}" for outcome in ("cut off", "empty", "too long for the teacher")
+        f"{counts[outcome]:,} {outcome}"
+        for outcome in ("cut off", "empty", "too long for the teacher", "removed by you")
     )
     if not counts["kept"]:
         raise UserError(f"no answer was kept ({failures}). Try another --max_new_tokens")

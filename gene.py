@@ -36,7 +36,7 @@ class Options(ServerOptions):
 
 
 def read_topics(options: Options) -> list[str]:
-    topics = re.split("[,，]", options.topics or "")
+    topics = re.split("[,，、]", options.topics or "")
     if options.topics_path:
         with options.topics_path.open("rb") as raw:
             topics += open_text(raw, options.topics_path)

@@ -33,7 +33,8 @@ def main(options: Options) -> None:
     import peft  # noqa: F401
 
     from xihe.hf.folder import PeftFolder, short_name
-    from xihe.hf.models import base_fingerprint, load_model, load_tokenizer
+    from xihe.hf.models import load_model, load_tokenizer
+    from xihe.hf.notes import base_fingerprint
     from xihe.hf.trainer import fit_with_trainer, sft_trainer
 
     device, path, four_bit = choose_device(options.device), options.model_path, options.method == "qlora"

@@ -26,7 +26,8 @@ def main(options: Options) -> None:
     from xihe.hf.as_native import AsNative
     from xihe.hf.dpo import dpo_trainer
     from xihe.hf.folder import ModelFolder, short_name
-    from xihe.hf.models import base_fingerprint, load_model, load_tokenizer
+    from xihe.hf.models import load_model, load_tokenizer
+    from xihe.hf.notes import base_fingerprint
     from xihe.hf.trainer import fit_with_trainer
 
     device, path = choose_device(options.device), options.model_path

@@ -2,7 +2,7 @@ import io
 
 import chat
 import full_sft
-from tests.support import chat_rows, run, script, train, write_rows
+from tests.support import chat_rows, interrupted, run, script, train, write_rows
 
 
 def options(checkpoint, **settings):
@@ -41,3 +41,12 @@ def test_chinese_text_and_paths_work_in_an_ascii_locale(tuned, tmp_path):
     (tmp_path / "模型").symlink_to(tuned.save_dir)
     command = script("chat.py", "--save_dir", tmp_path / "模型", "--temperature", 0, "--prompt", "你是谁？")
     assert run(command, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0").stdout == "我是羲和。\n"
+
+
+def test_weights_of_an_interrupted_run_are_called_so(tmp_path, documents, capsys):
+    with interrupted(2):
+        train(tmp_path, documents)
+    for unfinished in (True, False):
+        chat.main(chat.Options(save_dir=tmp_path, prompt="a", max_new_tokens=1))
+        assert ("has not finished" in capsys.readouterr().err) == unfinished
+        train(tmp_path, documents)

@@ -15,7 +15,7 @@ from xihe.console import log
 from xihe.errors import UserError
 from xihe.evaluation.seen import Seen
 from xihe.files import read_json, write_json, write_text
-from xihe.result import BEST, Description, Result, RoleFacts, load_tensors, save_tensors
+from xihe.result import BEST, Description, Result, RoleFacts, load_tensors, save_tensors, say_if_unfinished
 from xihe.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -110,6 +110,7 @@ class Checkpoint(Result):
 
     def load(self, build: Callable[[dict[str, Any], dict[str, Any]], ModelT], **overrides: Any) -> ModelT:
         """Call `build(config, weights)`. An override of None leaves the stored setting."""
+        say_if_unfinished(self.label, self.run_dir)
         config = self._stored()[0] | {"rope_theta": self.facts().rope_theta}
         config |= {name: value for name, value in overrides.items() if value is not None}
         try:

@@ -21,6 +21,7 @@ from xihe.locks import locked
 from xihe.tokenizer import Tokenizer
 
 BEST = "-best"
+_RESUME = "resume.pt"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def load_tensors(path: Path) -> dict[str, Any]:
 def save_tensors(path: Path, tensors: dict[str, Any]) -> None:
     with atomic_write(path) as file:
         torch.save(tensors, file)
+
+
+def say_if_unfinished(label: str, run_dir: Path) -> None:
+    if (run_dir / _RESUME).exists():
+        log(f"The training of {label} has not finished: these are the weights of its last save.")
 
 
 def check_name(name: str) -> None:
@@ -114,7 +120,7 @@ class Result(ABC):
 
     @property
     def resume_path(self) -> Path:
-        return self.run_dir / "resume.pt"
+        return self.run_dir / _RESUME
 
     @property
     def _earlier_run_dir(self) -> Path:

@@ -116,7 +116,7 @@ def test_chat_uses_the_adapter_and_finds_its_base(folder, tmp_path, capsys):
 
 
 def advice_of(error):
-    return shlex.split(str(error.value).partition("Use: ")[2])
+    return shlex.split(str(error.value).partition("use: ")[2])
 
 
 def test_the_wrong_base_is_refused_by_name(folder, chats, capsys):

@@ -49,6 +49,8 @@ SAVED_AS = {
     "utf16.tsv": as_csv(TABLE, delimiter="\t").encode("utf-16"),
     "semicolons.CSV": "sep=;\n" + as_csv(TABLE, delimiter=";"),
     "spaced.csv": as_csv(TABLE, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "letters.csv": as_csv([["Q", "A"], *EXCHANGES]),
+    "plural.csv": as_csv([["Questions", "Answers"], *EXCHANGES]),
     "tabs.csv": as_csv(TABLE, delimiter="\t"),
     "title.csv": as_csv([["FAQ, second draft", ""], [], [" Question", "ANSWER "], *EXCHANGES]),
     "blanks.csv": as_csv([*TABLE[:2], [], ["", " "], *TABLE[2:]]),
@@ -107,10 +109,11 @@ def workbook(path, **sheets):
     return path
 
 
-def test_every_visible_sheet_with_a_header_is_read(tmp_path, capsys):
+def test_every_visible_sheet_with_a_header_is_read_and_no_table_is_passed_over(tmp_path):
     sheets = {"Notes": [["Read me"]], "A": [["FAQ"], [], *TABLE[:3]], "Hidden": TABLE, "B": [TABLE[0], *TABLE[3:]]}
     assert read(workbook(tmp_path / "faq.xlsx", **sheets)) == EXCHANGES
-    assert "Notes" in capsys.readouterr().err
+    with pytest.raises(UserError, match="sheet More: no known header among Title, Body"):
+        read(workbook(tmp_path / "faq.xlsx", **sheets, More=[["Title", "Body"], *EXCHANGES]))
 
 
 @pytest.mark.parametrize(
@@ -125,6 +128,7 @@ def test_every_visible_sheet_with_a_header_is_read(tmp_path, capsys):
         ((0.5, "0%"), "50%"),
         ((-1234567.5, "#,##0.0"), "-1,234,567.5"),
         (True, "TRUE"),
+        ((datetime.time(9, 30), "hh:mm"), "09:30"),
         (datetime.datetime(2024, 3, 1), "2024-03-01"),
     ],
 )

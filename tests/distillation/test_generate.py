@@ -57,7 +57,9 @@ def test_each_distinct_question_gets_the_teachers_answer_in_a_file_that_trains(a
 
 def test_a_rerun_continues_and_asks_nothing_twice(ask, capsys):
     assert len(ask(num_samples=5)) == 5
-    ask.path.write_bytes(ask.path.read_bytes()[:-9])  # killed while writing
+    ask.path.write_bytes(ask.path.read_bytes()[:-9])  # killed while writing, before the row was noted
+    notes = ask.path.with_name(".answers.jsonl.done")
+    notes.write_text("".join(notes.read_text().splitlines(keepends=True)[:-1]))
     assert ask() == KNOWN
     assert "Asking 4 questions; 4 were asked before" in capsys.readouterr().err
     ask.path.write_bytes(b"\xef\xbb\xbf" + ask.path.read_bytes().replace(b"\n", b"\r\n").strip())  # saved by an editor
@@ -72,6 +74,19 @@ def test_cut_off_answers_are_counted_kept_out_and_tried_again_only_with_more_roo
     assert set(short) < set(KNOWN) and f"{8 - len(short)} cut off" in capsys.readouterr().out
     assert ask(max_new_tokens=4) == short and "Asking" not in capsys.readouterr().err
     assert ask() == KNOWN
+
+
+def test_a_row_that_the_user_removed_stays_removed_until_the_file_is(ask):
+    ask()
+    ask.path.write_bytes(ask.path.read_bytes().partition(b"\n")[2])
+    assert len(ask()) == 7
+    ask.path.unlink()
+    assert ask() == KNOWN
+
+
+def test_a_table_of_questions_alone_is_answered(ask, tmp_path):
+    (tmp_path / "asked.csv").write_text("Question\n1+1=?\n")
+    assert ask(data_path=[str(tmp_path / "asked.csv")]) == [("1+1=?", "2")]
 
 
 def test_empty_answers_and_questions_too_long_are_counted(ask, monkeypatch):

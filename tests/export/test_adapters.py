@@ -12,6 +12,7 @@ from model import XiheForCausalLM
 from tests.support import MOE, random_model, save_model, train_adapter
 from xihe.errors import UserError
 from xihe.export.peft_lora import UnmergedLoRA
+from xihe.hf.models import open_for_chat
 
 IDS = torch.arange(20)[None] * 13 + 300
 dense_and_moe = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
@@ -76,6 +77,16 @@ def test_an_unmerged_lora_loads_in_peft(tmp_path, chats, method, kind):
     module = "mlp.experts.3.up_proj" if kind else "self_attn.k_proj"  # the names that vLLM looks for
     tensors = load_file(tmp_path / "hf" / "adapter" / "adapter_model.safetensors")
     assert tensors[f"base_model.model.model.layers.1.{module}.lora_B.weight"].shape == (16, 4)
+
+
+def test_an_exported_lora_follows_its_base_when_moved_and_refuses_another(tmp_path, chats):
+    _, adapter = trained(tmp_path, chats, "lora", {})
+    convert(tmp_path, "lora", merge=False, transformers_path=tmp_path / "hf")
+    moved = (tmp_path / "hf").rename(tmp_path / "moved")
+    convert(tmp_path, "lora", transformers_path=tmp_path / "hf")  # other weights, where the base was
+    assert_logits_of(adapter, open_for_chat(str(moved / "adapter"), None, torch.device("cpu"))[0].model)
+    with pytest.raises(UserError, match="does not hold the weights"):
+        open_for_chat(str(tmp_path / "hf"), moved / "adapter", torch.device("cpu"))
 
 
 def test_a_wrong_unmerged_export_is_caught_and_not_kept(tmp_path, chats, monkeypatch):

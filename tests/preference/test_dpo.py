@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import chat
 import dpo
 import eval_model
+import full_sft
 import trl_dpo
 from dataset import load_data
 from model import XiheForCausalLM
@@ -147,6 +148,14 @@ def test_held_out_pairs_are_scored_as_eval_model_scores_them(folder, pairs, tmp_
     scores = evaluate(capsys, folder, unseen, role="DPO", reference="Instruct", batch_size=3)
     assert rows[-1]["val_margin"] == pytest.approx(0.1 * scores["reward_margin"], rel=1e-3)
     assert rows[-1]["val_accuracy"] == scores["reward_accuracy"]
+
+
+def test_a_reference_that_was_trained_again_is_refused(folder, pairs, chats, capsys):
+    align(folder, pairs)
+    full_sft.main(full_sft.Options(save_dir=folder, data_path=[chats], device="cpu"))
+    with pytest.raises(UserError, match="no longer its reference"):
+        evaluate(capsys, folder, pairs, role="DPO", reference="Instruct")
+    assert "reward_margin" in evaluate(capsys, folder, pairs, role="DPO", reference="Base")
 
 
 def test_eval_model_prefers_the_answers_that_were_learned(tuned, chats, tmp_path, capsys):

@@ -81,6 +81,14 @@ def test_duplicates_are_removed_and_their_requests_not_paid_for_again(server, ge
     assert (len(generate(num_samples=15)), len(server.seen)) == (7, 6)
 
 
+def test_rows_that_the_user_removed_stay_removed_until_the_file_is(server, generate):
+    generate()
+    generate.path.write_bytes(b"".join(generate.path.read_bytes().splitlines(keepends=True)[2:]))
+    assert (len(generate()), len(server.seen)) == (6, 4)
+    generate.path.unlink()
+    assert len(generate()) == 8
+
+
 def test_ctrl_c_keeps_the_replies_under_way(server, generate):
     server.script = [{}, {"then": lambda: os.kill(os.getpid(), signal.SIGINT)}]
     with pytest.raises(SystemExit, match="130"):

@@ -21,7 +21,7 @@ from xihe.adapters.qlora import QLoRA
 from xihe.checkpoint import Checkpoint
 from xihe.errors import UserError
 from xihe.interfaces import LanguageModel
-from xihe.result import BEST, Description, Result, RoleFacts, check_name, load_tensors, save_tensors
+from xihe.result import BEST, Description, Result, RoleFacts, check_name, load_tensors, save_tensors, say_if_unfinished
 from xihe.tokenizer import Tokenizer
 from xihe.weights import load_trained_weights, weights_fingerprint
 
@@ -101,6 +101,7 @@ class StoredAdapter:
 
     def load(self, build: Build) -> LanguageModel:
         """The base with the adapter attached."""
+        say_if_unfinished(self.label, self.run_dir)
         base = self.base.load(build, rope_theta=self._facts.rope_theta)
         if not self._is_base(base.state_dict()):
             raise self._wrong_base()
@@ -129,9 +130,10 @@ class StoredAdapter:
         for folder in [self.save_dir, *sorted((self.save_dir / "replaced").glob("*"), reverse=True)]:
             found = replace(wanted, save_dir=folder)
             if found.weights_path.exists() and self._is_base(load_tensors(found.weights_path)):
-                flags = ["--save_dir", folder, "--model_name", found.name, "--role", found.role]
-                flags += ["--adapter_path", self.path]
-                return UserError(f"{problem}.\nIts base is {found.weights_path}. Use: {shlex.join(map(str, flags))}")
+                flags = ["--save_dir", folder, "--adapter_path", self.path]  # the file knows its model and role
+                return UserError(
+                    f"{problem}.\nIts base is {found.weights_path}. Name no role, and use: {shlex.join(map(str, flags))}"
+                )
         return UserError(
             f"{problem}.\nIts base is not in {self.save_dir} or {self.save_dir / 'replaced'} under that name. "
             "Name the --save_dir and --role that hold it, or train the adapter again"

@@ -3,16 +3,19 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from xihe.data.jsonfile import json_rows
-from xihe.data.layouts import EXPECTED, is_layout
+from xihe.data.layouts import EXPECTED, RENAME, is_layout
 from xihe.data.records import Row
 from xihe.data.tables import IsHeader, NoHeader, csv_rows, excel_rows, parquet_rows
 from xihe.data.textfile import open_text, text_rows
 from xihe.errors import UserError
 
+Layouts = Iterable[Sequence[str]]  # the columns that each must have
 _SUFFIXES = {
     "json": (".jsonl", ".json", ".ndjson"),
     "parquet": (".parquet",),
@@ -39,7 +42,8 @@ def read_rows(path: Path, columns: Sequence[str] = ()) -> Iterator[Row]:
         yield from _rows(path, (lambda names: set(columns) <= set(names)) if columns else is_layout)
     except NoHeader as miss:
         wanted, found = ", ".join(columns) or EXPECTED, ", ".join(miss.args[:20]) or "nothing"
-        raise UnknownColumns(f"{path} needs a header row that names: {wanted}. Its first rows have: {found}") from None
+        problem = f"{path} needs a header row that names: {wanted}. Its first rows have: {found}"
+        raise UnknownColumns(problem if columns else f"{problem}. {RENAME}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is damaged or cut off ({error}). Copy or download it again") from None
     except UnicodeError as error:
@@ -66,3 +70,13 @@ def _rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
                     yield from csv_rows(open_text(raw, path), path, is_header)
                 else:
                     yield from text_rows(open_text(raw, path))
+
+
+def find_layout(path: Path, layouts: Layouts) -> tuple[Sequence[str], set[str]]:
+    """The first of the layouts that the file's opening rows have, and all their keys. Both are empty for none."""
+    for columns in layouts:
+        with suppress(UnknownColumns):
+            rows = [row.value for row in islice(read_rows(path, columns), 10) if isinstance(row.value, dict)]
+            if set(columns) <= (keys := {key.strip().lower() for row in rows for key in row}):
+                return columns, keys
+    return (), set()

@@ -19,13 +19,19 @@ class Journal:
 
     @classmethod
     def with_notes(cls, path: Path, mark: dict[str, str]) -> tuple["Journal", "Journal"]:
-        """A data file, and a hidden one beside it for the work that gave no row."""
+        """A data file, and a hidden one beside it that notes all work done, so that a row removed stays so."""
         if path.suffix.lower() != ".jsonl":
             raise UserError(f"the output must be a .jsonl file, not {path}")
-        return cls(path, mark), cls(path.with_name(f".{path.name}.left-out"), {})
+        return cls(path, mark), cls(path.with_name(f".{path.name}.done"), {})
 
     def lock(self) -> AbstractContextManager[None]:
         return locked(self.path.with_name(f".{self.path.name}.lock"), self.path)
+
+    def read_notes(self, rows: "Journal") -> Iterator[dict[str, Any]]:
+        """Removing the data file is how the user starts afresh."""
+        if not rows.path.exists():
+            self.path.unlink(missing_ok=True)
+        return self.read()
 
     def read(self) -> Iterator[dict[str, Any]]:
         """The rows so far. Read them before appending: that also mends a last line that a kill cut short."""

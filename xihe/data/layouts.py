@@ -9,11 +9,12 @@ from xihe.data.records import BadRow, Chat, Document, Pair, Record
 from xihe.data.values import as_json, as_text, named
 
 _LISTS = ("conversations", "messages", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "问题", "问")
+_QUESTIONS = ("instruction", "prompt", "question", "questions", "query", "q", "问题", "标准问题", "问")
 _CONTEXTS = ("input", "context")  # follow the question on a new line, or are the question if there is none
-_ANSWERS = ("output", "completion", "answer", "response", "答案", "回答", "答")
+_ANSWERS = ("output", "completion", "answer", "answers", "response", "a", "答案", "标准答案", "回答", "答")
 _SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
-EXPECTED = "text; messages; question and answer; instruction and output; prompt and completion; or chosen and rejected"
+EXPECTED = "text; messages; question and answer (问题, 答案); instruction and output; prompt and completion; or chosen and rejected"
+RENAME = "prepare_hf.py takes other names"
 
 
 def is_layout(names: Collection[str]) -> bool:
@@ -42,12 +43,15 @@ def parse_record(value: Any) -> Record:
         if answer_key := messages and messages[-1].role == "user" and _one_of(row, _ANSWERS):
             messages += _answer(row, answer_key)
         return _answered(build_chat(row, messages))
-    if answer_key := any(key in row for key in (*_QUESTIONS, "input")) and _one_of(row, _ANSWERS):
+    asks = any(key in row for key in (*_QUESTIONS, "input"))
+    if asks and (row.get("choices") or row.get("options") or row.keys() >= {"a", "b"}):
+        raise BadRow("this is a multiple-choice question, whose options would be lost. Join them with prepare_hf.py")
+    if answer_key := asks and _one_of(row, _ANSWERS):
         return _answered(build_chat(row, [*_question(row), *_answer(row, answer_key)]))
     if "text" in row:
         source = row.get("source")
         return Document(as_text(row["text"], "text"), source if isinstance(source, str) else "")
-    raise BadRow(f"expected the keys {EXPECTED}. This row has: {', '.join(list(row)[:10]) or 'none'}")
+    raise BadRow(f"expected the keys {EXPECTED}. This row has: {', '.join(list(row)[:10]) or 'none'}. {RENAME}")
 
 
 def _one_of(row: dict[str, Any], keys: Collection[str]) -> str | None:
@@ -79,8 +83,6 @@ def _answer(row: dict[str, Any], key: str) -> list[Message]:
 
 def _question(row: dict[str, Any]) -> list[Message]:
     """With its history, from the keys that hold it. Nothing if there are none."""
-    if row.get("choices") or row.get("options") or row.keys() >= {"a", "b", "c"}:
-        raise BadRow("this is a multiple-choice question, whose options would be lost. Join them with prepare_hf.py")
     key = _one_of(row, _QUESTIONS)
     if key and isinstance(row[key], list):
         return read_messages(row[key], key)

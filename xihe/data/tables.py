@@ -12,7 +12,6 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from xihe.console import log
 from xihe.data.records import BadRow, Row
 from xihe.data.values import MAX_ROW_CHARS
 from xihe.errors import UserError
@@ -96,7 +95,8 @@ def _as_shown(cell: Any) -> Any:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.date | datetime.time):
-        return str(value).removesuffix(" 00:00:00")
+        text = str(value).removesuffix(" 00:00:00")
+        return text.removesuffix(":00") if ":" in text and "s" not in cell.number_format.lower() else text
     style = re.sub(r"_.|\\ ", "", cell.number_format.partition(";")[0])
     if isinstance(value, int | float) and style in ("General", "@"):
         return f"{value:.15g}"
@@ -129,8 +129,10 @@ def excel_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
         raise UserError(f"{path} is damaged, or has a password ({error}). Save it again from the spreadsheet") from None
     if len(misses) == len(sheets):
         raise NoHeader(*max(misses.values(), key=len, default=()))
-    if passed := [title for title, cells in misses.items() if cells]:
-        log(f"{path}: passing over the sheet(s) without a known header: {', '.join(passed)}")
+    for title, cells in misses.items():
+        if len(cells) > 1:  # a single column is notes, but this looks like data
+            problem = f"no known header among {', '.join(cells[:9])}. Rename its columns, or hide the sheet"
+            yield Row(f"sheet {title}", problem=problem)
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:

@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from xihe.console import progress_bar
 from xihe.data.formats import format_of
-from xihe.data.layouts import parse_record
-from xihe.data.records import BadRow, Chat, Document, Turn
-from xihe.data.values import named
+from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
+from xihe.data.records import Chat
 from xihe.evaluation.rows import count_fitting, read_entry
 from xihe.evaluation.seen import question_hashes
 from xihe.evaluation.task import Entry, Scores, Task, in_batches
 from xihe.inference.generate import Reply, generate
 from xihe.interfaces import LanguageModel
 
-PROMPT_LAYOUTS = [("prompt",), ("question",), ("instruction",), ("query",), ("问题",)]
 N_GRAM = 4
 LOOPING = 0.3  # an answer with more repetition than this is marked as a failure
 
@@ -24,22 +21,6 @@ def repetition(tokens: Sequence[int]) -> float:
     """The share of an answer's 4-grams that came earlier in it."""
     grams = [tuple(tokens[at : at + N_GRAM]) for at in range(len(tokens) - N_GRAM + 1)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
-
-
-def parse_prompts(value: Any, by_line: bool) -> list[Chat]:
-    """A chat or a pair up to its last answer, which may be missing. Or a text, or each of its lines."""
-    try:
-        record = parse_record(value)
-    except BadRow as error:
-        try:
-            record = parse_record(named(value) | {"answer": "to come"})
-        except BadRow:
-            raise error from None
-    if isinstance(record, Document):
-        texts = map(str.strip, record.text.splitlines()) if by_line else [record.text]
-        return [Chat((Turn("user", text),)) for text in texts if text.strip()]
-    turns = record.parts[0].turns
-    return [Chat(turns[: max(at for at, turn in enumerate(turns) if turn.role == "assistant")])]
 
 
 class Answers(Task):

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from xihe.data.cache import TokenFile
+from xihe.data.formats import find_layout
+from xihe.data.prompts import PROMPT_LAYOUTS
 from xihe.data.sources import find_sources
 from xihe.errors import UserError
-from xihe.evaluation.answers import PROMPT_LAYOUTS, Answers
+from xihe.evaluation.answers import Answers
 from xihe.evaluation.choices import CHOICE_LAYOUTS, Choices
 from xihe.evaluation.options import EvalOptions
 from xihe.evaluation.records import Preferences, Records
-from xihe.evaluation.rows import find_layout
 from xihe.evaluation.task import Entry, Task
 from xihe.preference.objective import PAIR_LENGTH
 from xihe.tokenizer import Tokenizer

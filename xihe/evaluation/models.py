@@ -7,6 +7,7 @@ from xihe.adapters.stored import METHODS, StoredAdapter
 from xihe.checkpoint import Checkpoint, find_model, model_names
 from xihe.errors import UserError
 from xihe.evaluation.options import EvalOptions
+from xihe.files import file_fingerprint, read_json
 from xihe.result import BEST
 from xihe.selection import Saved
 
@@ -35,6 +36,21 @@ def find_named(typed: str, folder: Path, default_model: str | None) -> Saved:
     return StoredAdapter(adapters[role.role], folder)
 
 
+def _check_reference(saved: Saved, reference: Saved | None) -> None:
+    """A role keeps its name when it is trained again, so the name alone does not show what DPO started from."""
+    record = saved.run_dir / "run.json"
+    settings = read_json(record)["settings"] if record.exists() else {}
+    if not (isinstance(reference, Checkpoint) and "--beta" in settings and reference.label != saved.label):
+        return
+    if settings.get("starting role") == reference.label and settings["starting weights"] != file_fingerprint(
+        reference.weights_path
+    ):
+        raise UserError(
+            f"{reference.label} was trained again after {saved.label} started from it, so it is no longer its "
+            f"reference. The earlier one is in {saved.save_dir / 'replaced'}. Leave out --reference, or rerun dpo.py"
+        )
+
+
 def choose_models(options: EvalOptions) -> tuple[list[Saved], Saved | None]:
     """Those to score, with the one that --role or the adapter flags name first; and the reference."""
     names = [name.strip() for typed in options.compare or [] for name in typed.split(",") if name.strip()]
@@ -53,4 +69,6 @@ def choose_models(options: EvalOptions) -> tuple[list[Saved], Saved | None]:
                 f"{labels[0]} and {other.label} have different tokenizers, so their samples would differ. "
                 "Evaluate each on its own, and compare bits per byte"
             )
+    for saved in chosen if reference else []:
+        _check_reference(saved, reference)
     return chosen, reference

@@ -1,28 +1,14 @@
 """Reading the layouts that only evaluation knows: multiple choice, and prompts without answers."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from xihe.data.formats import UnknownColumns, read_rows
+from xihe.data.formats import Layouts, find_layout, read_rows
 from xihe.data.reader import Skipped, parse_rows
 from xihe.errors import UserError
 from xihe.evaluation.task import Entry
 
 RecordT = TypeVar("RecordT")
-Layouts = Iterable[Sequence[str]]  # the columns that each must have
-
-
-def find_layout(path: Path, layouts: Layouts) -> tuple[Sequence[str], set[str]]:
-    """The first of the layouts that the file's opening rows have, and all their keys. Both are empty for none."""
-    for columns in layouts:
-        with suppress(UnknownColumns):
-            rows = [row.value for row in islice(read_rows(path, columns), 10) if isinstance(row.value, dict)]
-            if set(columns) <= (keys := {key.strip().lower() for row in rows for key in row}):
-                return columns, keys
-    return (), set()
 
 
 def read_entry(entry: Entry, layouts: Layouts, parse: Callable[[Any], RecordT]) -> tuple[list[RecordT], int]:

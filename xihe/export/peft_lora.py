@@ -11,6 +11,7 @@ from xihe.errors import UserError
 from xihe.export.shells import empty_shared_experts, one_tensor_per_expert, write_safetensors
 from xihe.export.verify import compare_logits, reload
 from xihe.files import write_json
+from xihe.hf.notes import base_fingerprint, write_notes
 from xihe.interfaces import LanguageModel
 from xihe.tokenizer import Tokenizer
 from xihe.weights import trained_weights
@@ -47,6 +48,7 @@ class UnmergedLoRA:
             "bias": "none",
         }
         write_json(draft / SUBFOLDER / "adapter_config.json", settings)
+        write_notes(draft / SUBFOLDER, {"base_fingerprint": base_fingerprint(draft)})
         write_safetensors(self._tensors(), draft / SUBFOLDER / "adapter_model.safetensors")
 
     def verify(self, draft: Path, base: LanguageModel, tokenizer: Tokenizer, context: int) -> float:

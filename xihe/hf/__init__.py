@@ -1,4 +1,4 @@
-"""Other people's models, through transformers and peft. Nothing here is imported by the native stages."""
+"""Other people's models, through transformers and peft."""
 
 import logging
 

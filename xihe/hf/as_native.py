@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from xihe.batch import Batch
 from xihe.distillation.teacher import Teacher
 from xihe.errors import UserError
-from xihe.hf.models import base_fingerprint, context_of, load_model, load_tokenizer
+from xihe.hf.models import context_of, load_model, load_tokenizer
+from xihe.hf.notes import base_fingerprint
 
 
 def pad(values: Tensor, lengths: Sequence[int], filler: int = 0) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.utils import cached_file, has_file
 
 from xihe.files import atomic_write, read_json, write_json, write_text
-from xihe.hf.models import NOTES, NOTES_VERSION
+from xihe.hf.notes import write_notes
 from xihe.result import BEST, Result
 
 _COMPANIONS = (
@@ -51,7 +51,7 @@ class PeftFolder(_Folder):
     """out/peft/<model>-PEFT-<name>/"""
 
     def write(self, path: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
-        write_json(path / NOTES, {"format_version": NOTES_VERSION, **description})
+        write_notes(path, description)
         self._save(path, "adapter_*", save_embedding_layers=False)
 
 

@@ -1,6 +1,7 @@
 """Loading a Hugging Face model, from a folder or the hub, with or without a peft adapter."""
 
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +14,14 @@ from packaging.version import Version
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from xihe.console import is_main_process
+from xihe.console import is_main_process, log
 from xihe.devices import choose_dtype
 from xihe.errors import UserError
-from xihe.files import file_fingerprint, fingerprint, read_json
+from xihe.files import read_json
+from xihe.hf.notes import base_fingerprint, read_notes
 from xihe.hf.template import TemplateTokenizer
 
-NOTES = "xihe.json"  # in an adapter's folder: what peft does not record about its base
-NOTES_VERSION = 1
-
+ADAPTER_CONFIG = "adapter_config.json"
 
 if Version(transformers.__version__) < Version("5.27"):
     raise UserError(
@@ -43,6 +43,12 @@ def _opening(name: str) -> Iterator[None]:
 
 
 def load_tokenizer(name: str) -> TemplateTokenizer:
+    if Path(name).is_file():
+        raise UserError(
+            f"{name} is a file, but a Hugging Face folder is needed. convert_model.py makes one from a role"
+        )
+    if (Path(name) / ADAPTER_CONFIG).exists():
+        raise UserError(f"{name} is an adapter, but a whole model is needed here. Name its base")
     with _opening(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -53,8 +59,6 @@ def load_tokenizer(name: str) -> TemplateTokenizer:
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Any:
-    if (Path(name) / "adapter_config.json").exists():
-        raise UserError(f"{name} is an adapter, but a whole model is needed here. Name its base")
     if not is_main_process() or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     quantized = {}
@@ -75,12 +79,6 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bo
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     return model
-
-
-def base_fingerprint(name: str) -> str | None:
-    """Of a folder's weights. The hub keeps track of its own."""
-    files = sorted(path for path in Path(name).glob("*") if path.suffix in (".safetensors", ".bin"))
-    return fingerprint(*map(file_fingerprint, files)) if files else None
 
 
 def context_of(model: Any) -> int:
@@ -120,27 +118,35 @@ class ForeignDecoder:
         return SimpleNamespace(logits=output.logits[:, -1])
 
 
+def _base_of(adapter: Path, wanted: str | None) -> str:
+    """An export's adapter lies inside its base, wherever that has been moved to."""
+    if wanted and base_fingerprint(adapter.resolve().parent) == wanted:
+        return str(adapter.resolve().parent)
+    with _opening(str(adapter)):
+        return read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
+
+
 def open_for_chat(name: str, adapter: Path | None, device: torch.device) -> tuple[ForeignDecoder, TemplateTokenizer]:
     """`name` is a model, or an adapter's folder, which names its base."""
-    if adapter is None and (Path(name) / "adapter_config.json").exists():
-        adapter = Path(name)
-        with _opening(name):
-            name = read_json(adapter / "adapter_config.json")["base_model_name_or_path"]
-    if adapter and not (adapter / "adapter_config.json").exists():
+    if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise UserError(f"{adapter} is not a peft adapter's folder. A .pth adapter goes with --save_dir instead")
-    notes = read_json(adapter / NOTES) if adapter and (adapter / NOTES).exists() else {}
-    if notes.get("format_version", NOTES_VERSION) != NOTES_VERSION:
-        raise UserError(f"{adapter} was written by a newer Xihe")
-    if notes.get("base_fingerprint") not in (None, base_fingerprint(name) if notes else None):
+    notes = read_notes(adapter or Path(name))
+    wanted = notes.get("base_fingerprint")
+    if adapter is None and (Path(name) / ADAPTER_CONFIG).exists():
+        adapter, name = Path(name), _base_of(Path(name), wanted)
+    elif adapter is None and (Path(name) / "adapter" / ADAPTER_CONFIG).exists():
+        log(f"This is the base alone. For its adapter, use --model_path {Path(name) / 'adapter'}")
+    if wanted and base_fingerprint(name) != wanted:
         raise UserError(
-            f"{name} does not hold the weights that {adapter} was trained on. An earlier export is in out/replaced/.\n"
-            f"Use: --model_path THE_RIGHT_BASE --adapter_path {adapter}"
+            f"{name} does not hold the weights that {adapter} was trained on. They were moved, or exported over "
+            f"(see out/replaced/).\nUse: --model_path THE_RIGHT_BASE --adapter_path {adapter}"
         )
     tokenizer = load_tokenizer(name)
     model = load_model(name, device, choose_dtype("auto", device), notes.get("four_bit", False))
     if adapter:
         from peft import PeftModel
 
-        with _opening(str(adapter)):
+        with _opening(str(adapter)), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # it is for another architecture
             model = PeftModel.from_pretrained(model, adapter, torch_device=str(device))
     return ForeignDecoder(model), tokenizer

@@ -38,13 +38,13 @@ def _question_key(question: str) -> str:
 
 class _Collection:
     def __init__(self, path: Path, model: str) -> None:
-        self.rows, self.without_rows = Journal.with_notes(path, {"generated_by": model})
+        self.rows, self.notes = Journal.with_notes(path, {"generated_by": model})
         self.answered: set[str] = set()
         self.questions: set[str] = set()
         self.counts: Counter[str] = Counter()
 
     def read(self) -> None:
-        self.answered = {note["request"] for note in self.without_rows.read() if self.rows.path.exists()}
+        self.answered = {note["request"] for note in self.notes.read_notes(self.rows)}
         for row in self.rows.read():
             self.answered.add(row.get("request", ""))
             self.questions.add(_question_key(row["messages"][0]["content"]))
@@ -58,10 +58,8 @@ class _Collection:
                 self.questions.add(key)
                 messages = [message for exchange in chat for message in as_messages(*exchange)]
                 rows.append({"messages": messages, "source": request.source, "request": request.key})
-        if rows:
-            self.rows.append(*rows)
-        else:
-            self.without_rows.append({"request": request.key})
+        self.rows.append(*rows)
+        self.notes.append({"request": request.key})
 
 
 def collect(requests: Iterable[Request], path: Path, options: ServerOptions) -> None:

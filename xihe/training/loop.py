@@ -120,6 +120,7 @@ def _saver(model: LanguageModel, train: Samples, validation: Samples, plan: Plan
     facts = RoleFacts(train.summary()["kind"] != "text", length, model.config.rope_theta)
     settings = run_settings(plan.options, plan, train, validation) | {
         "tokenizer": stage.tokenizer.fingerprint,
+        "starting role": source.label if source else None,
         "starting weights": file_fingerprint(source.weights_path) if source else None,
         **stage.inputs,
     }
