@@ -131,9 +131,8 @@ class StoredAdapter:
             found = replace(wanted, save_dir=folder)
             if found.weights_path.exists() and self._is_base(load_tensors(found.weights_path)):
                 flags = ["--save_dir", folder, "--adapter_path", self.path]  # the file knows its model and role
-                return UserError(
-                    f"{problem}.\nIts base is {found.weights_path}. Name no role, and use: {shlex.join(map(str, flags))}"
-                )
+                advice = f"Name no role, and use: {shlex.join(map(str, flags))}"
+                return UserError(f"{problem}.\nIts base is {found.weights_path}. {advice}")
         return UserError(
             f"{problem}.\nIts base is not in {self.save_dir} or {self.save_dir / 'replaced'} under that name. "
             "Name the --save_dir and --role that hold it, or train the adapter again"

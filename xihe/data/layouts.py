@@ -13,7 +13,10 @@ _QUESTIONS = ("instruction", "prompt", "question", "questions", "query", "q", "�
 _CONTEXTS = ("input", "context")  # follow the question on a new line, or are the question if there is none
 _ANSWERS = ("output", "completion", "answer", "answers", "response", "a", "答案", "标准答案", "回答", "答")
 _SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
-EXPECTED = "text; messages; question and answer (问题, 答案); instruction and output; prompt and completion; or chosen and rejected"
+EXPECTED = (
+    "text; messages; question and answer (问题, 答案); instruction and output; prompt and completion; "
+    "or chosen and rejected"
+)
 RENAME = "prepare_hf.py takes other names"
 
 
