@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from xihe.cli import REQUIRED, option, run
 from xihe.console import log, progress_bar
@@ -21,7 +21,7 @@ from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
 from xihe.errors import UserError
 from xihe.files import fingerprint
 from xihe.inference.generate import Reply, decode_steps
-from xihe.inference.sampling import Decoding
+from xihe.inference.sampling import Decoding, GreedyByDefault
 from xihe.tokenizer import AnyTokenizer
 
 Question = Sequence[Turn]  # a chat without its last answer
@@ -29,13 +29,12 @@ SORTED_TOGETHER = 64  # batches. More would save little padding, and hold more q
 
 
 @dataclass(kw_only=True)
-class Options(Decoding, DataOptions):
+class Options(GreedyByDefault, DataOptions):
     teacher_path: str = option(REQUIRED, "the teacher: a folder or hub name")
     teacher_4bit: bool = option(False, "load the teacher in 4 bits, with bitsandbytes")
     out_path: Path = option(Path("data/sft_distilled.jsonl"), "JSONL file to write, or to continue")
     num_samples: int | None = option(None, "ask only the first N distinct questions (default: all)", at_least=1)
     batch_size: int = option(8, "questions per batch", at_least=1)
-    decode_strategy: Literal["sample", "greedy"] = option("greedy", "greedy always takes the likeliest token")
     device: str = option("auto", DEVICE_HELP)
 
 

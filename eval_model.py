@@ -23,7 +23,7 @@ def main(options: Options) -> None:
     tasks = read_tasks(options, models[0].tokenizer(), length, load_data)
 
     comparison = compare(models, reference, tasks, XiheForCausalLM.from_state, options)
-    print(json.dumps(comparison.as_json()) if options.json else printable(as_text(comparison)))
+    print(printable(json.dumps(comparison.as_json(), ensure_ascii=False) if options.json else as_text(comparison)))
     if options.report:
         write_report(options.report, comparison)
         log(f"Wrote {options.report}")

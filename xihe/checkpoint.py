@@ -71,6 +71,9 @@ class Checkpoint(Result):
         roles = found.roles()
         if role is None and len(last := [role for role in roles if not role.endswith(BEST)]) == 1:
             return found.as_role(last[0])
+        if found.role not in roles and "-" in found.role and found._adapter_path.exists():
+            method, _, adapter = found.role.partition("-")
+            raise UserError(f"{found.role} is an adapter. Use --peft_method {method.lower()} --adapter_name {adapter}")
         if found.role not in roles:
             choices = ", ".join(roles) or "none"
             raise UserError(f"{found.weights_path} does not exist. Train it, or choose among these roles: {choices}")

@@ -4,7 +4,7 @@ import transformers
 
 from tests.support import MOE, random_model
 from xihe.inference.generate import generate
-from xihe.inference.sampling import Decoding, shape_logits
+from xihe.inference.sampling import Decoding, GreedyByDefault, is_greedy, shape_logits
 
 PROMPTS = [[5, 9, 2], list(range(20, 31))]
 
@@ -58,3 +58,11 @@ def test_the_sampled_distribution_equals_transformers(temperature, top_k, top_p,
 def test_the_limits_of_sampling_are_greedy(settings):
     model, greedy = random_model(), Decoding(decode_strategy="greedy", max_new_tokens=5)
     assert generate(model, PROMPTS, Decoding(max_new_tokens=5, **settings), []) == generate(model, PROMPTS, greedy, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "greedy"),
+    [({}, True), ({"temperature": 0.7}, False), ({"top_k": 5}, False), ({"decode_strategy": "sample"}, False)],
+)
+def test_a_sampling_flag_is_not_ignored_where_greedy_is_the_default(flags, greedy):
+    assert is_greedy(GreedyByDefault(**flags)) == greedy

@@ -86,7 +86,7 @@ class StoredAdapter:
             self._fingerprint, self._weights = stored["base"]["fingerprint"], stored["weights"]
             self._facts = RoleFacts(**stored["facts"])
         except (KeyError, TypeError, IndexError):
-            raise UserError(f"{path} is not a Xihe adapter") from None
+            raise UserError(f"{path} is not a Xihe adapter. A role is named, and found in --save_dir") from None
         self.path, self.label, self.save_dir = path, path.stem, save_dir
         self.run_dir = path.parent.parent / "runs" / path.stem
         self.base = Checkpoint(save_dir, name or self.trained_on.name, role or self.trained_on.role)

@@ -55,4 +55,5 @@ class Answers(Task):
             replies += generate(model, prompts, options, self.entry.tokenizer.stop_ids)
         answers = list(map(self._judge, self.prompts, replies))
         means = {"stop_rate": "stopped", "repetition_rate": "repetition", "mean_length": "tokens"}
-        return {name: fmean(answer[key] for answer in answers) for name, key in means.items()} | {"answers": answers}
+        rates = {name: fmean(answer[key] for answer in answers) for name, key in means.items()}
+        return rates | {"failure_rate": fmean(bool(answer["failures"]) for answer in answers), "answers": answers}

@@ -25,6 +25,9 @@ def _holds(path: Path) -> str:
     columns, keys = find_layout(path, [*CHOICE_LAYOUTS, *PROMPT_LAYOUTS])
     if columns in CHOICE_LAYOUTS:
         return "multiple choice"
+    if keys & {"choices", "options"}:
+        layouts = " or ".join(", ".join(layout) for layout in CHOICE_LAYOUTS)
+        raise UserError(f"{path}: options in a list are not read. Multiple choice needs the columns {layouts}")
     # Any further key might be a misspelt answer, which the reader of chats will point out.
     return "prompts" if columns and keys <= {*columns, "id", "idx", "system"} else "documents, chats or pairs"
 

@@ -7,12 +7,12 @@ from typing import Literal
 from xihe.cli import option
 from xihe.devices import DEVICE_HELP
 from xihe.errors import UserError
-from xihe.inference.sampling import Decoding
+from xihe.inference.sampling import GreedyByDefault
 from xihe.selection import RoleOptions
 
 
 @dataclass(kw_only=True)
-class EvalOptions(Decoding, RoleOptions):
+class EvalOptions(GreedyByDefault, RoleOptions):
     compare: list[str] | None = option(None, "roles and adapters to put side by side, such as Base,CPT,LoRA-Poems")
     reference: str | None = option(None, "on pairs, also score what was gained since this role, as DPO does")
 
@@ -24,7 +24,6 @@ class EvalOptions(Decoding, RoleOptions):
     )
     choice_style: Literal["text", "letter"] = option("text", "score each option's own text, or list them and score A-D")
 
-    decode_strategy: Literal["sample", "greedy"] = option("greedy", "greedy always takes the likeliest token")
     max_new_tokens: int = option(128, "longest answer", at_least=1, at_most=32768)
     seed: int | None = option(0, "for sampling; every model and prompt starts from it", at_least=0, below=2**63)
 

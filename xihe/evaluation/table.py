@@ -22,6 +22,7 @@ _MEASURES: dict[str, tuple[str, Callable[..., float] | None]] = {
     "bits_per_byte": (".4f", min),
     "stop_rate": (".0%", max),
     "repetition_rate": (".1%", min),
+    "failure_rate": (".0%", min),
     "mean_length": (".1f", None),
 }
 
@@ -40,6 +41,7 @@ class Block(NamedTuple):
 def _note(task: Task, scores: Scores) -> str:
     counts, length = task.counts, task.entry.max_seq_len
     parts = [f"{counts['rows']:,} {_ROWS[counts['kind']]}"]
+    parts += [f"pooled from {len(task.entry.files)} files"] * (len(task.entry.files) > 1)
     parts += [f"{counts[key]:,} {key}" for key in ("truncated", "dropped", "skipped") if counts[key]]
     parts += [f"{scores['tokens']:,} tokens scored"] if "tokens" in scores else []
     parts += [f"chance {scores['chance']:.1%}"] if "chance" in scores else []
@@ -95,4 +97,7 @@ def as_text(comparison: Comparison) -> str:
         lines += [line(label, [cell.text for cell in cells]) for label, cells in block.lines]
     if any(cell.mark == "warn" for block in table for _, cells in block.lines for cell in cells):
         lines.append("Rows that were in the training data flatter a model: they measure memory.")
+    lines.append("Only exact copies of training rows are found.")
+    if any(task.counts["kind"] == "prompts" for task in comparison.tasks):
+        lines.append("--report FILE.html and --json show the answers.")
     return "\n".join(lines)

@@ -13,7 +13,7 @@ from xihe.adapters.virtual import OPENING, VirtualTokenSettings
 from xihe.cli import option
 from xihe.errors import UserError
 
-RATES = {"lora": 5e-4, "qlora": 5e-4, "ia3": 1e-2, "ln_tuning": 5e-3, "prompt": 1e-2, "p_tuning": 1e-3, "prefix": 1e-2}
+RATES = {"lora": 5e-4, "qlora": 5e-4, "ia3": 2e-2, "ln_tuning": 5e-3, "prompt": 0.1, "p_tuning": 1e-3, "prefix": 0.2}
 
 
 @dataclass(kw_only=True)

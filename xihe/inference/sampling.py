@@ -21,6 +21,23 @@ class Decoding(Flags):
     seed: int | None = option(None, "makes sampling repeatable", at_least=0, below=2**63)
 
 
+@dataclass(kw_only=True)
+class GreedyByDefault(Decoding):
+    """For results that should repeat. Any flag that only sampling uses asks for sampling, and so is never ignored."""
+
+    decode_strategy: Literal["sample", "greedy"] = option(None, "(default: greedy, unless a sampling flag is given)")
+    temperature: float = option(None, "sample at this temperature; higher is more random", at_least=0)
+    top_k: int = option(None, "sample among the k likeliest tokens", at_least=0)
+    top_p: float = option(None, "sample among the likeliest tokens that hold this probability", above=0, at_most=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        missing = [name for name in ("temperature", "top_k", "top_p") if getattr(self, name) is None]
+        self.decode_strategy = self.decode_strategy or ("greedy" if len(missing) == 3 else "sample")
+        for name in missing:
+            setattr(self, name, getattr(Decoding, name))
+
+
 def shape_logits(logits: Tensor, context: Sequence[int], decoding: Decoding) -> Tensor:
     """Apply the penalty, then for sampling the temperature, top-k and top-p, in transformers' order. [vocabulary]"""
     if decoding.repetition_penalty != 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
@@ -48,6 +49,10 @@ class Served:
 class Catalog:
     def __init__(self, options: ServingOptions) -> None:
         self._folder, self._context = options.save_dir, options.max_seq_len
+        if not options.model_name and not options.adapter_path:  # all are served, so several are no reason to refuse
+            configs = {name: Checkpoint(self._folder, name, "").config_path for name in model_names(self._folder)}
+            newest = max(configs, key=lambda name: configs[name].stat().st_mtime, default=None)
+            options = replace(options, model_name=newest)
         self._default = options.checkpoint()
         self._opened: dict[str, Served] = {}
         self._lock = Lock()
