@@ -27,14 +27,19 @@ def option(default: Any, help: str, *, positional: bool = False, **bounds: float
 class Flags:
     """The base of every script's options. Values are checked whether they come from a shell or from Python."""
 
+    @staticmethod
+    def spell(name: str) -> str:
+        """The flag for a field, as help and messages show it. The field's own spelling is always accepted."""
+        return f"--{name}"
+
     def __post_init__(self) -> None:
         for flag in fields(self):
             value = getattr(self, flag.name)
             if isinstance(value, float) and not math.isfinite(value):
-                raise UserError(f"--{flag.name} must be a finite number, not {value}")
+                raise UserError(f"{self.spell(flag.name)} must be a finite number, not {value}")
             for bound, limit in flag.metadata["bounds"].items():
                 if value is not None and not _BOUNDS[bound](value, limit):
-                    raise UserError(f"--{flag.name} must be {bound.replace('_', ' ')} {limit}, not {value}")
+                    raise UserError(f"{self.spell(flag.name)} must be {bound.replace('_', ' ')} {limit}, not {value}")
 
 
 OptionsT = TypeVar("OptionsT", bound=Flags)
@@ -45,7 +50,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}\n--help lists the flags.")
 
 
-def _add_flag(parser: _Parser, flag: Field[Any], kind: Any) -> None:
+def _add_flag(parser: _Parser, flag: Field[Any], kind: Any, spelling: str) -> None:
     if get_origin(kind) in (UnionType, Union):
         (kind,) = set(get_args(kind)) - {NoneType}
     text = flag.metadata["help"].replace("%", "%%")
@@ -60,7 +65,7 @@ def _add_flag(parser: _Parser, flag: Field[Any], kind: Any) -> None:
         settings.update(nargs="+", action="extend", metavar="PATH")
     else:
         settings.update(type=kind, metavar={int: "N", float: "X", str: "TEXT"}.get(kind, "PATH"))
-    parser.add_argument(f"--{flag.name}", **settings)
+    parser.add_argument(*dict.fromkeys([spelling, f"--{flag.name}"]), **settings)
     if flag.metadata["positional"]:
         parser.add_argument(flag.name, nargs="*", **{key: settings[key] for key in ("action", "default", "metavar")})
 
@@ -74,11 +79,11 @@ def parse(options_type: type[OptionsT], argv: Sequence[str], description: str | 
     )
     kinds = get_type_hints(options_type)
     for flag in fields(options_type):
-        _add_flag(parser, flag, kinds[flag.name])
+        _add_flag(parser, flag, kinds[flag.name], options_type.spell(flag.name))
     given = vars(parser.parse_args(argv))
     for flag in fields(options_type):
         if flag.default is MISSING and not given.get(flag.name):
-            parser.error(f"--{flag.name} is required: {flag.metadata['help']}")
+            parser.error(f"{options_type.spell(flag.name)} is required: {flag.metadata['help']}")
     return options_type(**given)
 
 
