@@ -1,0 +1,87 @@
+"""Chats in files, and chats as tokens: `<bos>用户：…\\n助手：…<eos>`."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpt_from_scratch.flags import InputFlags
+from gpt_from_scratch.tokenizer import BOS, EOS, Tokenizer
+from xihe.data.layouts import parse_record
+from xihe.data.reader import Skipped, read_records
+from xihe.data.records import BadRow, Chat, Role, Turn
+from xihe.data.sources import find_files
+from xihe.errors import UserError
+from xihe.files import replacing_write
+
+LABELS: dict[Role, str] = {"system": "系统：", "user": "用户：", "assistant": "助手："}
+
+
+def exchange(question: str, answer: str) -> Chat:
+    return Chat((Turn("user", question), Turn("assistant", answer)))
+
+
+def read_chats(flags: InputFlags, limit: int | None = None) -> list[Chat]:
+    chats: list[Chat] = []
+    for path in find_files(flags.input):
+        if len(chats) == limit:
+            break
+        skipped = Skipped()
+        for chat in read_records(path, _parse_chat, skipped if flags.skip_bad_rows else None):
+            chats.append(chat)
+            if len(chats) == limit:
+                break
+        skipped.report(path)
+    if not chats:
+        raise UserError(f"no chats in {', '.join(map(str, flags.input))}. Name a file of questions and answers")
+    return chats
+
+
+def _parse_chat(row: Any) -> Chat:
+    record = parse_record(row)
+    if not isinstance(record, Chat):
+        raise BadRow(f"this is a {record.kind} row, and this GPT trains on chats: questions with their answers")
+    return record
+
+
+def write_chats(path: Path, chats: Iterable[Chat]) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, such as {path / 'chats.jsonl'}")
+    with replacing_write(path) as file:
+        for chat in chats:
+            row = {"conversations": [turn._asdict() for turn in chat.turns]}
+            file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+
+
+def segments(turns: Sequence[Turn]) -> Iterator[tuple[str, bool]]:
+    """A chat's text in order, each part with whether it is an answer. No token spans two parts."""
+    for index, turn in enumerate(turns):
+        yield "\n" * (index > 0) + LABELS[turn.role], False
+        yield turn.content, turn.role == "assistant"
+
+
+def encode_chat(tokenizer: Tokenizer, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
+    """The tokens, and which belong to an answer. Every answer ends in <eos>, from which the model learns to stop."""
+    tokens, in_answer = [BOS], [False]
+    for text, is_answer in segments(turns):
+        ids = tokenizer.encode(text) + [EOS] * is_answer
+        tokens += ids
+        in_answer += [is_answer] * len(ids)
+    return tokens, in_answer
+
+
+def encode_prompt(tokenizer: Tokenizer, turns: Sequence[Turn]) -> list[int]:
+    """The tokens of the chat as in training, with its last answer left open."""
+    if turns[-1].role != "assistant":
+        turns = [*turns, Turn("assistant", "")]
+    tokens, _ = encode_chat(tokenizer, turns)
+    return tokens[:-1]
+
+
+def parse_prompt(text: str) -> list[Turn]:
+    """The turns of a typed prompt. Text before any label is the user's."""
+    roles = {label: role for role, label in LABELS.items()}
+    unlabelled, *parts = re.split(f"(?:^|\n)({'|'.join(roles)})", text)
+    turns = [Turn(roles[label], content) for label, content in zip(parts[::2], parts[1::2], strict=True)]
+    return [Turn("user", unlabelled), *turns] if unlabelled else turns

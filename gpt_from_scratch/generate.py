@@ -1,0 +1,65 @@
+"""Writing an answer, one token at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt_from_scratch.backend import choose_backend, to_numpy
+from gpt_from_scratch.chats import encode_prompt
+from gpt_from_scratch.checkpoint import Checkpoint
+from gpt_from_scratch.corpus import read_tokenizer
+from gpt_from_scratch.flags import DeviceFlags
+from gpt_from_scratch.model import GPT
+from gpt_from_scratch.tokenizer import BOS, EOS, PAD, UNK, Tokenizer
+from xihe.cli import REQUIRED, option
+from xihe.data.records import Turn
+
+
+@dataclass(kw_only=True)
+class AnswerFlags(DeviceFlags):
+    checkpoint: Path = option(REQUIRED, "a best.npz or latest.npz")
+    data_dir: Path | None = option(None, "check that this prepared folder has the checkpoint's tokenizer")
+    max_new_tokens: int = option(140, "the longest answer", at_least=1)
+    temperature: float = option(0.0, "higher is more random; 0 takes the likeliest token", at_least=0)
+    top_k: int = option(0, "sample among the k likeliest tokens; 0 for all", at_least=0)
+    seed: int | None = option(None, "makes sampling repeatable", at_least=0)
+
+
+class Answer(NamedTuple):
+    text: str
+    stopped: bool  # by its own <eos>, and not by the limit
+
+
+def load_model(flags: AnswerFlags) -> tuple[GPT, Tokenizer]:
+    checkpoint = Checkpoint.load(flags.checkpoint)
+    if flags.data_dir:
+        checkpoint.check_tokenizer(read_tokenizer(flags.data_dir / "tokenizer.json"), flags.data_dir)
+    return GPT(checkpoint.config, checkpoint.params, choose_backend(flags.device, flags.tf32)), checkpoint.tokenizer
+
+
+def pick_token(logits: np.ndarray, temperature: float, top_k: int, rng: np.random.Generator) -> int:
+    logits = logits.astype(np.float64)
+    logits[[PAD, UNK, BOS]] = -np.inf  # these are not text
+    if temperature == 0:
+        return int(logits.argmax())
+    candidates = np.argsort(-logits)[: top_k or None]
+    weights = np.exp((logits[candidates] - logits.max()) / temperature)
+    return int(rng.choice(candidates, p=weights / weights.sum()))
+
+
+def answer(model: GPT, tokenizer: Tokenizer, turns: Sequence[Turn], flags: AnswerFlags) -> Answer:
+    rng, seq_len = np.random.default_rng(flags.seed), model.config.seq_len
+    prompt, written = encode_prompt(tokenizer, turns), list[int]()
+    cache, unread = model.new_cache(), prompt[-seq_len:]
+    while len(written) < flags.max_new_tokens:
+        token = pick_token(to_numpy(model.next_logits(unread, cache)), flags.temperature, flags.top_k, rng)
+        if token == EOS:
+            return Answer(tokenizer.decode(written), stopped=True)
+        written.append(token)
+        unread = [token]
+        if cache[0].length == seq_len:  # keys hold their positions, so the cache cannot slide: reread the newer half
+            cache, unread = model.new_cache(), (prompt + written)[-(seq_len // 2) :]
+    return Answer(tokenizer.decode(written), stopped=False)

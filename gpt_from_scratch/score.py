@@ -1,0 +1,35 @@
+"""Ask a checkpoint each chat's last question, and count the answers that are exactly right."""
+
+from dataclasses import dataclass
+
+from gpt_from_scratch.chats import read_chats
+from gpt_from_scratch.flags import InputFlags
+from gpt_from_scratch.generate import AnswerFlags, answer, load_model
+from xihe.cli import option, run
+from xihe.console import printable
+
+
+@dataclass(kw_only=True)
+class Options(AnswerFlags, InputFlags):
+    max_docs: int | None = option(None, "ask only the first N", at_least=1)
+    show: int = option(5, "wrong answers to print", at_least=0)
+
+
+def main(options: Options) -> None:
+    model, tokenizer = load_model(options)
+    chats = read_chats(options, options.max_docs)
+    wrong, stopped = [], 0
+    for chat in chats:
+        last = max(index for index, turn in enumerate(chat.turns) if turn.role == "assistant")
+        given = answer(model, tokenizer, chat.turns[:last], options)
+        stopped += given.stopped
+        if not given.stopped or given.text != chat.turns[last].content:
+            wrong.append(f"wrong: {chat.turns[last - 1].content} -> {given.text}")
+    for line in wrong[: options.show]:
+        print(printable(line))
+    right = len(chats) - len(wrong)
+    print(f"{right:,} of {len(chats):,} exactly right ({right / len(chats):.1%}); {stopped:,} stopped at <eos>")
+
+
+if __name__ == "__main__":
+    run(main, Options)
