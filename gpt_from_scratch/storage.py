@@ -31,7 +31,10 @@ def reading(path: Path, command: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
-        raise UserError(f"{path} is damaged, or is not a file that `gpt_from_scratch.{command}` wrote") from None
+        raise UserError(
+            f"{path} is damaged, or is not a file that `gpt_from_scratch.{command}` wrote.\n"
+            "Name another, or move it away and make it again"
+        ) from None
 
 
 def check_version(stored: Any, version: int, path: Path) -> None:

@@ -89,7 +89,7 @@ class Trainer:
                 if step % options.save_every == 0 or is_last or stopping:
                     self.state.save(latest)
                 if stopping and not is_last:
-                    log(f"Saved step {step} to {latest}. The same command resumes it.")
+                    log(f"Saved step {step} to {latest}. The same command, without --restart, resumes it.")
                     sys.exit(128 + stopping)
 
 

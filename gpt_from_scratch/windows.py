@@ -17,13 +17,11 @@ class Windows:
 
     def __init__(self, split: Split, seq_len: int) -> None:
         self.split, self.seq_len = split, seq_len
-        end = len(split.tokens)
-        bounds = [*np.flatnonzero(split.tokens == BOS).tolist(), end]
+        bounds = [*np.flatnonzero(split.tokens == BOS).tolist(), len(split.tokens)]
         starts = np.array([at for first, stop in pairwise(bounds) for at in range(first, stop - 1, seq_len)], int)
         targets = np.array([np.count_nonzero(split.mask[start + 1 : start + 1 + seq_len]) for start in starts], int)
-        lengths = np.minimum(seq_len, end - 1 - starts)
         self.starts = starts[targets > 0]
-        self.mask_fracs = (targets / lengths)[targets > 0]  # the share of each window that is supervised
+        self.mask_fracs = targets[targets > 0] / seq_len  # the share of each window that is supervised
 
     def batch(self, starts: np.ndarray) -> Batch:
         """[B] -> [B, T]. Past the end of the stream its last token repeats, unsupervised."""
