@@ -1,0 +1,102 @@
+import importlib
+import shlex
+import sys
+
+import numpy as np
+import pytest
+
+from gpt_from_scratch import generate, sample, score
+from gpt_from_scratch.backend import choose_backend
+from gpt_from_scratch.generate import pick_token
+from gpt_from_scratch.tokenizer import Tokenizer
+from tests.support import CHATS, REPO, run
+from xihe.cli import parse
+from xihe.errors import UserError
+
+COMMANDS = {"prepare_data", "train", "sample", "score", "filter_dataset", "build_curriculum", "build_math_drill"}
+
+
+def ask(folder, prompt, **flags):
+    sample.main(sample.Options(checkpoint=folder / "best.npz", prompt=prompt, device="cpu", **flags))
+
+
+def test_a_trained_model_answers_and_stops(memorised, chats, capsys):
+    options = score.Options(checkpoint=memorised / "best.npz", input=[chats], device="cpu")
+    score.main(options)
+    assert capsys.readouterr().out == "8 of 8 exactly right (100.0%); 8 stopped at <eos>\n"
+    options.max_new_tokens = 2  # enough for "2" and its <eos>
+    score.main(options)
+    assert capsys.readouterr().out.endswith("1 of 8 exactly right (12.5%); 1 stopped at <eos>\n")
+
+
+def test_sampling_says_when_it_cuts_an_answer(memorised, capsys):
+    ask(memorised, "用户：你是谁？\n助手：", data_dir=memorised, max_new_tokens=2)
+    assert capsys.readouterr() == ("我是\n", "Cut off at --max-new-tokens 2\n")
+
+
+def test_writing_goes_on_past_the_context(memorised, capsys, monkeypatch):
+    monkeypatch.setattr(generate, "EOS", -1)  # so that it never stops
+    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: str(len(ids)))
+    ask(memorised, "你" * 60, max_new_tokens=100)
+    out, err = capsys.readouterr()
+    assert out == "100\n" and "reads only the last 48" in err
+
+
+def test_another_tokenizer_is_refused(memorised, prepare):
+    with pytest.raises(UserError, match="another tokenizer"):
+        ask(memorised, "你是谁？", data_dir=prepare(CHATS[:2]))
+
+
+def test_temperature_and_top_k():
+    logits, rng = np.log([9, 9, 9, 1, 2, 4]), np.random.default_rng(0)
+    picks = [pick_token(logits, 0.5, 2, rng) for _ in range(2000)]
+    assert set(picks) == {4, 5} and picks.count(5) / 2000 == pytest.approx(16 / 20, abs=0.03)
+
+
+def test_cuda_without_cupy_names_the_mend(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setenv("CUPY_TF32", "0")
+    assert choose_backend("auto") is np
+    with pytest.raises(UserError, match="--device cpu"):
+        choose_backend("cuda")
+
+
+def test_the_whole_route_imports_numpy_and_nothing_else(tmp_path, chats):
+    program = """if True:
+        import importlib, sys
+        before = set(sys.modules)
+        from xihe.cli import parse
+        for line in sys.stdin:
+            name, *flags = line.split()
+            command = importlib.import_module(f"gpt_from_scratch.{name}")
+            command.main(parse(command.Options, flags))
+        new = {name.partition(".")[0] for name in sys.modules.keys() - before if hasattr(sys.modules[name], "__file__")}
+        print("torch" in sys.modules, sorted(name for name in new - sys.stdlib_module_names if name[0] != "_"))
+    """
+    (tmp_path / "chats.jsonl").symlink_to(chats)
+    route = """filter_dataset --input chats.jsonl --output clean.jsonl
+        build_math_drill --output drill.jsonl --max-number 9
+        build_curriculum --input clean.jsonl --output mix.jsonl --max-general 9 --max-topic 9 --seed-repeat 2
+        prepare_data --input mix.jsonl drill.jsonl --out-dir data --max-docs 900 --vocab-size 8000 --seq-len 32
+        train --data-dir data --checkpoint-dir run --steps 2 --d-model 12 --n-layers 1 --device cpu
+        score --checkpoint run/best.npz --input drill_held_back.jsonl --max-new-tokens 2 --device cpu
+        sample --checkpoint run/best.npz --prompt 你好 --max-new-tokens 2 --temperature 0.35 --top-k 12 --device cpu"""
+    result = run([sys.executable, "-X", "utf8", "-c", program], cwd=tmp_path, stdin=route)
+    assert result.stdout.splitlines()[-1] == "False ['gpt_from_scratch', 'numpy', 'xihe']"
+
+
+def test_a_mistake_gives_a_short_message_and_writes_nothing(tmp_path):
+    command = [sys.executable, "-m", "gpt_from_scratch.train", "--data-dir", "nowhere", "--checkpoint-dir", "run"]
+    result = run(command, cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (1, "", [])
+    assert "no such file" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_every_command_in_the_manual_parses():
+    start, parsed = "python -m gpt_from_scratch.", set()
+    for line in (REPO / "docs" / "numpy-gpt.md").read_text(encoding="utf-8").splitlines():
+        if line.startswith(start):
+            name, *flags = shlex.split(line.removeprefix(start), comments=True)
+            parse(importlib.import_module(f"gpt_from_scratch.{name}").Options, flags)
+            parsed.add(name)
+    assert parsed == COMMANDS
