@@ -1,14 +1,13 @@
 """NumPy or CuPy. They share an interface, so the rest of the package calls either one `xp`."""
 
-import ctypes
 import importlib
 import os
-import platform
 from types import ModuleType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from xihe.allocator import keep_freed_memory
 from xihe.console import log
 from xihe.errors import UserError
 
@@ -17,7 +16,7 @@ Device: TypeAlias = Literal["auto", "cpu", "cuda"]
 
 
 def choose_backend(device: Device, tf32: bool = True) -> ModuleType:
-    _keep_freed_memory()
+    keep_freed_memory()
     if device == "cpu":
         return np
     os.environ["CUPY_TF32"] = "1" if tf32 else "0"  # CuPy reads it once, at its first matrix product
@@ -34,18 +33,6 @@ def choose_backend(device: Device, tf32: bool = True) -> ModuleType:
             log(f"Using the CPU, since CuPy does not work here: {error}")
         return np
     return cupy
-
-
-def _keep_freed_memory() -> None:
-    """Each step frees its arrays and the next asks for the same again. Tell glibc to keep that memory meanwhile.
-
-    Otherwise it goes back to the system, and returns as fresh pages, each to be faulted in and zeroed.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_trim_threshold, -1)  # never shrink the heap
-        libc.mallopt(m_mmap_max, 0)  # and take large arrays from it too
 
 
 def backend_of(array: Array) -> ModuleType:

@@ -1,8 +1,6 @@
 """Choosing where, and in what precision, to compute."""
 
-import ctypes
 import os
-import platform
 import sys
 from typing import Literal
 
@@ -69,12 +67,3 @@ def peak_memory(device: torch.device) -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large freed tensor back to the kernel, and pays for fresh pages at the next batch."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -9,7 +9,8 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from xihe.devices import autocast, choose_device, choose_dtype, keep_freed_memory
+from xihe.allocator import keep_freed_memory
+from xihe.devices import autocast, choose_device, choose_dtype
 from xihe.evaluation.loss import measure
 from xihe.evaluation.seen import Seen
 from xihe.files import file_fingerprint
