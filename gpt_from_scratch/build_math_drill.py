@@ -22,7 +22,7 @@ def main(options: Options) -> None:
     held_back = [problem.chat for problem in problems if problem.held_back]
     write_chats(options.output, drill)
     held_back_path = options.output.with_name(f"{options.output.stem}_held_back.jsonl")
-    write_chats(held_back_path, held_back)
+    write_chats(held_back_path, held_back, held_back=True)
     print(f"{options.output}: {len(drill):,} sums")
     print(f"{held_back_path}: {len(held_back):,} sums")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt_from_scratch.flags import InputFlags
 from gpt_from_scratch.tokenizer import BOS, EOS, Tokenizer
+from xihe.console import log
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import BadRow, Chat, Role, Turn
@@ -22,17 +23,27 @@ def exchange(question: str, answer: str) -> Chat:
     return Chat((Turn("user", question), Turn("assistant", answer)))
 
 
-def read_chats(flags: InputFlags, limit: int | None = None) -> list[Chat]:
+def read_chats(flags: InputFlags, limit: int | None = None, with_held_back: bool = False) -> list[Chat]:
+    """Rows marked as held back are for scoring alone, even when a folder or a pattern sweeps their file in."""
+
+    def parse(row: Any) -> Chat | None:
+        chat = _parse_chat(row)
+        return chat if with_held_back or not row.get("held_back") else None
+
     chats: list[Chat] = []
+    held_back = 0
     for path in find_files(flags.input):
         if len(chats) == limit:
             break
         skipped = Skipped()
-        for chat in read_records(path, _parse_chat, skipped if flags.skip_bad_rows else None):
-            chats.append(chat)
+        for chat in read_records(path, parse, skipped if flags.skip_bad_rows else None):
+            chats += [chat] if chat else []
+            held_back += chat is None
             if len(chats) == limit:
                 break
         skipped.report(path)
+    if held_back:
+        log(f"Left out {held_back:,} held-back row(s)")
     if not chats:
         raise UserError(f"no chats in {', '.join(map(str, flags.input))}. Name a file of questions and answers")
     return chats
@@ -45,12 +56,14 @@ def _parse_chat(row: Any) -> Chat:
     return record
 
 
-def write_chats(path: Path, chats: Iterable[Chat]) -> None:
+def write_chats(path: Path, chats: Iterable[Chat], **marks: bool) -> None:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file, such as {path / 'chats.jsonl'}")
+    if path.suffix.lower() not in (".jsonl", ".json"):
+        raise UserError(f"{path} would hold plain JSONL, so its name must end in .jsonl")
     with replacing_write(path) as file:
         for chat in chats:
-            row = {"conversations": [turn._asdict() for turn in chat.turns]}
+            row = {"conversations": [turn._asdict() for turn in chat.turns], **marks}
             file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
 
 

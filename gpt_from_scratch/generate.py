@@ -23,9 +23,14 @@ class AnswerFlags(DeviceFlags):
     checkpoint: Path = option(REQUIRED, "a best.npz or latest.npz")
     data_dir: Path | None = option(None, "check that this prepared folder has the checkpoint's tokenizer")
     max_new_tokens: int = option(140, "the longest answer", at_least=1)
-    temperature: float = option(0.0, "higher is more random; 0 takes the likeliest token", at_least=0)
+    temperature: float = option(None, "higher is more random (default: 0, greedy; 0.7 with --top-k)", at_least=0)
     top_k: int = option(0, "sample among the k likeliest tokens; 0 for all", at_least=0)
     seed: int | None = option(None, "makes sampling repeatable", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature is None:
+            self.temperature = 0.7 if self.top_k else 0.0
 
 
 class Answer(NamedTuple):

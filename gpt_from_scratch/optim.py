@@ -73,7 +73,7 @@ def train_step(
     norm = clip_gradients(model.grads, max_norm)
     if not math.isfinite(loss + norm):
         raise UserError(
-            f"the loss or its gradient is not finite at step {optimizer.steps + 1}. The checkpoints are untouched.\n"
+            f"the loss or its gradient is not finite at step {optimizer.steps + 1}. Nothing more was saved.\n"
             "Lower --lr, and pass --restart"
         )
     optimizer.step(model.grads, lr)

@@ -15,6 +15,8 @@ from xihe.data.records import Chat
 from xihe.errors import UserError
 from xihe.files import fingerprint
 
+MOST_UNKNOWN = 0.1
+
 
 @dataclass(kw_only=True)
 class Options(InputFlags):
@@ -75,6 +77,11 @@ def main(options: Options) -> None:
         texts = (text for chat in train_chats for text, _ in segments(chat.turns))
         tokenizer = train_tokenizer(texts, options.vocab_size or 8000, options.tokenizer_type or "char")
     train, val = (encode_split(chats, tokenizer, options.assistant_loss_only) for chats in (train_chats, val_chats))
+    if options.tokenizer_in and (unknown := (train.tokens == UNK).mean()) > MOST_UNKNOWN:
+        raise UserError(
+            f"{options.tokenizer_in} does not know {unknown:.0%} of this text, so answers would hold <unk>. "
+            "Build the first tokenizer on text that covers it"
+        )
     write_corpus(options.out_dir, Corpus(tokenizer, train, val, options.seq_len))
     print(f"vocabulary: {len(tokenizer):,} tokens")
     print(f"train: {describe(train, options.seq_len)}")

@@ -17,7 +17,7 @@ class Options(AnswerFlags, InputFlags):
 
 def main(options: Options) -> None:
     model, tokenizer = load_model(options)
-    chats = read_chats(options, options.max_docs)
+    chats = read_chats(options, options.max_docs, with_held_back=True)
     wrong, stopped = [], 0
     for chat in chats:
         last = max(index for index, turn in enumerate(chat.turns) if turn.role == "assistant")

@@ -27,7 +27,8 @@ def sole_writer(folder: Path) -> Iterator[None]:
 def reading(path: Path, command: str) -> Iterator[None]:
     """Explain a file that is missing, damaged or of another kind. `command` is what writes such files."""
     if not path.is_file():
-        raise UserError(f"{path}: no such file. Name one that `python -m gpt_from_scratch.{command}` wrote")
+        problem = "this is a folder, not a file" if path.is_dir() else "no such file"
+        raise UserError(f"{path}: {problem}. Name one that `python -m gpt_from_scratch.{command}` wrote")
     try:
         yield
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):

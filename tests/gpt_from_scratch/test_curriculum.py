@@ -27,7 +27,7 @@ def files(tmp_path):
 
 
 def questions(path):
-    return [chat.origin for chat in read_chats(InputFlags(input=[str(path)]))]
+    return [chat.origin for chat in read_chats(InputFlags(input=[str(path)]), with_held_back=True)]
 
 
 def test_the_filter_counts_each_reason(files, capsys):
@@ -80,3 +80,10 @@ def test_the_arithmetic_is_right(files):
     for chat in read_chats(InputFlags(input=[str(files["output"])])):
         a, b, result = map(int, re.findall(r"\d+", chat.turns[1].content))
         assert result == {"加": a + b, "减": a - b, "乘": a * b}[re.search("[加减乘]", chat.origin)[0]]
+
+
+def test_held_back_sums_stay_out_when_their_whole_folder_is_named(tmp_path):
+    build_math_drill.main(build_math_drill.Options(output=tmp_path / "drill.jsonl", max_number=19))
+    folder, drill = (InputFlags(input=[str(path)]) for path in (tmp_path, tmp_path / "drill.jsonl"))
+    assert read_chats(folder) == read_chats(drill)
+    assert len(read_chats(folder, with_held_back=True)) == 400

@@ -10,17 +10,18 @@ from xihe.documents.characters import is_garbled
 from xihe.errors import UserError
 
 CHARS_PER_DOCUMENT = 250_000  # a longer file is cut at line ends, so that it is never in memory whole
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "big5", "cp1252"]  # in order of preference
+ENCODINGS = ["utf_16", "utf_32", "gb18030", "big5", "cp1252"]  # after UTF-8, in order of preference
 
 
 def encoding_of(data: bytes) -> str | None:
     """None if the bytes are not text. By its own ranking, the library misreads about one short GBK file in seven."""
+    if (text := data.decode(errors="replace")).encode() == data and not is_garbled(text):
+        return "utf-8-sig"  # which needs no library, as the NumPy GPT has none
     from charset_normalizer import from_bytes
 
     matches = from_bytes(data, cp_isolation=ENCODINGS, threshold=float("inf"))
     ranked = sorted(matches, key=lambda match: ENCODINGS.index(match.encoding))
-    found = next((match.encoding for match in ranked if not is_garbled(str(match))), None)
-    return "utf-8-sig" if found == "utf_8" else found
+    return next((match.encoding for match in ranked if not is_garbled(str(match))), None)
 
 
 def open_text(raw: Any, path: Path) -> TextIO:
