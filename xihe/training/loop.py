@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import islice
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from xihe.training.plan import Plan
 from xihe.training.progress import Interval
 from xihe.training.ranks import Ranks, join_ranks
 from xihe.training.saver import Saver
+from xihe.training.sizing import DRY_RUN_UPDATES, advice_on_memory, forecast
 from xihe.training.stage import Stage
 
 
@@ -49,12 +51,16 @@ def fit(
     if device.type == "cpu":
         keep_freed_memory()
     model.gradient_checkpointing = options.gradient_checkpointing
-    model.to(device).train()
 
-    with join_ranks(device) as ranks, stage.target.claim() if ranks.rank == 0 else nullcontext():
+    with (
+        advice_on_memory(options),
+        join_ranks(device) as ranks,
+        stage.target.claim() if ranks.rank == 0 and not options.dry_run else nullcontext(),
+    ):
+        model.to(device).train()
         ranks.wait()
         plan = Plan(len(train), options, ranks.size)
-        if prepare:
+        if prepare and not options.dry_run:  # it may take long, and an update costs the same without
             with autocast(device, dtype):
                 prepare(plan, ranks)
         optimizer = Optimizer(model.named_parameters(), options, device, dtype)
@@ -69,10 +75,16 @@ def fit(
             optimizer.zero_grad()
 
         books = Bookkeeper(plan, _saver(model, train, validation, plan, stage), ranks.rank, train, validation, validate)
-        if state := books.resume():
+        if state := not options.dry_run and books.resume():
             optimizer.load_state_dict(state["optimizer"])
-        tokens = books.data["train"]["tokens"] * plan.epochs / ranks.size
-        compiled = compile_if_worthwhile(model, options.compile, tokens, rehearse)
+        tokens = books.data["train"]["tokens"] * plan.epochs
+        compiled = compile_if_worthwhile(model, options.compile, tokens / ranks.size, rehearse)
+        if options.dry_run:
+            few = islice(updates(train, plan, ranks.rank, 1), DRY_RUN_UPDATES)
+            timed = [_learn(update, accumulator, optimizer, plan, StopRequest())[0] for update in few]
+            if ranks.rank == 0:
+                print(forecast(list(filter(None, timed)), plan, tokens, device))
+            return
 
         with books.running(device, dtype, compiled=compiled) as stop:
             if ranks.rank == 0 and not books.progress.step:

@@ -16,7 +16,7 @@ from xihe.training.trackers import TrackerName
 _FREE = {
     *("save_dir", "model_name", "data_path", "val_path", "val_ratio", "skip_bad_rows", "tokenizer_path", "init_from"),
     *("batch_size", "accumulation_steps", "device", "compile", "gradient_checkpointing", "num_workers"),
-    *("log_interval", "save_interval", "eval_interval", "report_to", "restart"),
+    *("log_interval", "save_interval", "eval_interval", "report_to", "restart", "dry_run"),
     *(
         "data_weights",
         "student_name",
@@ -81,6 +81,7 @@ class TrainOptions(RunOptions, ModelOptions):
     dropout: float = option(0.0, "on each block's two outputs", at_least=0, below=1)
     rope_theta: float | None = option(None, "RoPE base (default: 1e6, or the starting role's)", above=1)
     compile: Literal["auto", "on", "off"] = option("auto", "auto compiles when the run is long enough to repay it")
+    dry_run: bool = option(False, "time a few updates, print the peak memory and the expected time, and save nothing")
     num_workers: int = option(0, "threads that prepare batches ahead", at_least=0, at_most=64)
 
 

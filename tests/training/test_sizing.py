@@ -1,0 +1,48 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import pretrain
+from tests.support import interrupted, train
+from xihe.errors import UserError
+from xihe.training.progress import Interval
+from xihe.training.sizing import forecast
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_dry_run_writes_nothing_and_leaves_an_interrupted_run_as_it_is(tmp_path, documents, capsys):
+    train(tmp_path / "out", documents, dry_run=True)
+    assert not (tmp_path / "out").exists()
+    with interrupted(2):
+        train(tmp_path / "out", documents)
+    before, _ = contents(tmp_path), capsys.readouterr()
+    train(tmp_path / "out", documents, dry_run=True, epochs=5)
+    assert contents(tmp_path) == before
+    printed = capsys.readouterr().out
+    assert "Dry run of 4 update(s)" in printed and "for 60 updates" in printed
+
+
+def test_the_forecast_leaves_out_the_slow_first_update():
+    timed = [Interval(tokens=100, seconds=seconds) for seconds in (50.0, 1.0, 3.0)]
+    text = forecast(timed, SimpleNamespace(steps=1830), 183_000, torch.device("cpu"))
+    assert "50 tokens/s" in text and "Expected: 1:01:00" in text
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "advice"),
+    [(8, "--batch_size 4 --accumulation_steps 4"), (9, "--batch_size 3 --accumulation_steps 6"), (1, "checkpointing")],
+)
+def test_running_out_of_memory_names_what_to_try(tmp_path, documents, monkeypatch, batch_size, advice):
+    monkeypatch.setattr(pretrain, "next_token_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match=advice):
+        train(tmp_path, documents, batch_size=batch_size, accumulation_steps=2)
+
+
+def test_another_error_is_not_taken_for_it(tmp_path, documents, monkeypatch):
+    monkeypatch.setattr(pretrain, "next_token_loss", lambda *_: torch.ones(2) + torch.ones(3))
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        train(tmp_path, documents)
