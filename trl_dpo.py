@@ -19,7 +19,7 @@ class Options(Preference, RunOptions):
     save_dir: Path = option(Path("out"), "the result goes in trl/ under this folder")
     save_as: str = option("DPO", "a name for the result")
     max_seq_len: int = option(PAIR_LENGTH, "tokens per chat; longer pairs are dropped", at_least=1, at_most=32768)
-    learning_rate: float = option(3e-6, "the peak rate", above=0)
+    learning_rate: float = option(1e-6, "the peak rate", above=0)
 
 
 def main(options: Options) -> None:

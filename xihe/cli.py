@@ -4,8 +4,10 @@ import argparse
 import math
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -97,6 +99,19 @@ def _use_utf8() -> None:
             stream.reconfigure(encoding=None if stream.isatty() else encoding, errors=errors)
 
 
+def _with_its_extra(package: str) -> str:
+    """All that the same feature needs, so that the user is not told of one library after another."""
+    from importlib import metadata
+
+    extras: dict[str, list[str]] = {}
+    with suppress(metadata.PackageNotFoundError):  # a clone that was never installed
+        for requirement in metadata.requires("xihe") or []:
+            if found := re.match(r"([\w.-]+).*extra == .(\w+)", requirement):
+                extras.setdefault(found[2], []).append(found[1])
+    features = [names for extra, names in extras.items() if package in names and extra != "test"]
+    return min(map(" ".join, features), key=len, default=package)
+
+
 def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> None:
     """Run a script's `main` on the command line's flags, and turn a user's mistake into a short message."""
     _use_utf8()
@@ -110,7 +125,7 @@ def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> Non
     except ModuleNotFoundError as error:  # heavy libraries are imported only where they are used
         module = str(error.name).partition(".")[0]
         package = _PACKAGE_OF.get(module, module)
-        sys.exit(f"error: this needs {package}. Install it with: python -m pip install {package}")
+        sys.exit(f"error: this needs {package}. Install it with: python -m pip install {_with_its_extra(package)}")
     except KeyboardInterrupt:
         log("Interrupted.")
         sys.exit(130)

@@ -75,7 +75,9 @@ def test_a_missing_library_is_not_a_broken_file(tmp_path):
     fill(tmp_path, {"in/a.docx": "x", "site/sitecustomize.py": "import sys; sys.modules['docx'] = None"})
     result = run(script("prepare_text.py", "in"), cwd=tmp_path, check=False, PYTHONPATH=str(tmp_path / "site"))
     assert result.returncode == 1
-    assert result.stderr == "error: this needs python-docx. Install it with: python -m pip install python-docx\n"
+    message, _, packages = result.stderr.partition(" python -m pip install ")
+    assert message == "error: this needs python-docx. Install it with:"
+    assert {"python-docx", "pypdf"} <= set(packages.split()) and "easyocr" not in packages
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
