@@ -24,6 +24,7 @@ def own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XIHE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

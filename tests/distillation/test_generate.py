@@ -9,9 +9,10 @@ import transformers
 import distill_generate
 from dataset import load_data
 from tests.support import CHATS, chat_rows, random_model, save_model, write_rows
-from xihe.data.records import as_messages
+from xihe.data.records import Turn, as_messages
 from xihe.errors import UserError
 from xihe.export.folder import export
+from xihe.hf import models
 from xihe.hf.models import ForeignDecoder
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
@@ -48,11 +49,20 @@ def test_left_padded_rows_that_finish_apart_each_get_their_solo_reply(tmp_path):
     assert generate(foreign, prompts, greedy, stop) == solo and len({len(reply.tokens) for reply in solo}) > 1
 
 
-@pytest.mark.parametrize("teacher_4bit", [False, True])
-def test_each_distinct_question_gets_the_teachers_answer_in_a_file_that_trains(ask, tokenizer, teacher_4bit):
-    answered = ask(teacher_4bit=teacher_4bit)
-    assert len(set(answered) & set(KNOWN)) >= 6 if teacher_4bit else answered == KNOWN
-    assert len(load_data([str(ask.path)], tokenizer, 64, "chat")) == len(answered)
+def test_each_distinct_question_gets_the_teachers_answer_in_a_file_that_trains(ask, tokenizer):
+    assert ask() == KNOWN
+    assert len(load_data([str(ask.path)], tokenizer, 64, "chat")) == 8
+
+
+def test_a_4_bit_teacher_answers_as_transformers_generates(ask, exported, tokenizer, monkeypatch):
+    loaded, load = [], models.load_model
+    monkeypatch.setattr(models, "load_model", lambda *settings: loaded.append(load(*settings)) or loaded[0])
+    answered = ask(teacher_4bit=True)
+    assert answered and loaded[0].is_loaded_in_4bit
+    for question, answer in answered:
+        prompt = torch.tensor([tokenizer.chat_prompt([Turn("user", question)])])
+        output = loaded[0].generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=32)
+        assert tokenizer.decode(output[0, prompt.size(1) :].tolist()).strip() == answer.replace("\ufffd", "").strip()
 
 
 def test_a_rerun_continues_and_asks_nothing_twice(ask, capsys):

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -134,12 +135,10 @@ def test_a_gpu_follows_the_cpu(tmp_path, documents, dtype, kind):
     assert column(found, "loss") == pytest.approx(column(expected, "loss"), rel=0.05)
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 def test_a_compiled_run_follows_the_plain_one(tmp_path, documents):
     plain = train(tmp_path / "a", documents, max_steps=6)
-    try:
-        compiled = train(tmp_path / "b", documents, max_steps=6, compile="on")
-    except UserError as error:
-        pytest.skip(str(error))
+    compiled = train(tmp_path / "b", documents, max_steps=6, compile="on")
     assert (record(plain)["compiled"], record(compiled)["compiled"]) == (False, True)
     assert column(compiled, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
     assert weights_of(compiled).keys() == weights_of(plain).keys()
