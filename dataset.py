@@ -6,7 +6,7 @@ xihe/data/chatml.py says which tokens are targets, and xihe/batch.py lays sample
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -112,6 +112,10 @@ class Dataset:
     def select(self, mask: np.ndarray | slice) -> "Dataset":
         return replace(self, samples=self.samples[mask], file_of=self.file_of[mask])
 
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(digest(self.samples["digest"].tobytes()))
+
     def summary(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
@@ -122,7 +126,7 @@ class Dataset:
             "truncated": int(self.samples["truncated"].sum()),
             "dropped": self.dropped,
             "skipped": sum(file.skipped.count for file in self.files),
-            "fingerprint": fingerprint(digest(self.samples["digest"].tobytes())),
+            "fingerprint": self._fingerprint,
             "files": {str(file.path): file.fingerprint for file in self.files},
         }
 

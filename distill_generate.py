@@ -8,13 +8,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from xihe.batch import in_batches
 from xihe.cli import REQUIRED, option, run
 from xihe.console import log, progress_bar
-from xihe.data.formats import find_layout, format_of, read_rows
+from xihe.data.formats import format_of
 from xihe.data.journal import Journal
 from xihe.data.options import DataOptions
 from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
-from xihe.data.reader import Skipped, parse_rows
+from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Chat, Turn
 from xihe.data.sources import find_files
 from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
@@ -51,9 +52,8 @@ def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, 
         seen = set()
         for path in find_files(options.data_path):
             if path.resolve() != options.out_path.resolve():  # it may lie in a folder that was named
-                rows, skipped = read_rows(path, find_layout(path, PROMPT_LAYOUTS)[0]), Skipped()
-                parse_row = partial(parse, by_line=format_of(path) == "text")
-                parsed = parse_rows(path, rows, parse_row, skipped if options.skip_bad_rows else None)
+                skipped, parse_row = Skipped(), partial(parse, by_line=format_of(path) == "text")
+                parsed = read_records(path, parse_row, skipped if options.skip_bad_rows else None, PROMPT_LAYOUTS)
                 for question in chain.from_iterable(parsed):
                     if (key := fingerprint(*question)) not in seen:
                         seen.add(key)
@@ -71,8 +71,7 @@ def answers(model: Any, tokenizer: AnyTokenizer, asked: Iterator[Question], opti
         )
         while waiting and len(waiting[-1][0].prompt) + options.max_new_tokens > model.context:
             yield waiting.pop()[1], "", "too long for the teacher"
-        for start in range(0, len(waiting), options.batch_size):
-            batch = waiting[start : start + options.batch_size]
+        for batch in in_batches(waiting, options.batch_size):
             for _ in decode_steps(model, [reply for reply, _ in batch], options, tokenizer.stop_ids):
                 for reply, question in (entry for entry in batch if entry[0].finish):
                     text = "".join(tokenizer.stream(reply.tokens)).strip()
@@ -91,8 +90,12 @@ def main(options: Options) -> None:
     settings = fingerprint(mark, options.teacher_4bit, [getattr(options, name) for name in vars(Decoding())])
 
     with kept.lock():
-        noted = (note for note in notes.read_notes(kept) if note["outcome"] == "kept" or note["settings"] == settings)
-        outcomes = {note["question"]: note["outcome"].replace("kept", "removed by you") for note in noted}
+        outcomes = {}
+        for note in notes.read_notes(kept):
+            if note["outcome"] == "kept":  # unless its row is found below
+                outcomes[note["question"]] = "removed by you"
+            elif note["settings"] == settings:
+                outcomes[note["question"]] = note["outcome"]
         outcomes |= {fingerprint(*(Turn(**turn) for turn in row["messages"][:-1])): "kept" for row in kept.read()}
         counts = Counter(outcomes.get(key, "new") for key, _ in questions(options, tokenizer))  # finds bad rows now
         if new := counts.pop("new", 0):
@@ -103,7 +106,8 @@ def main(options: Options) -> None:
             for question, text, outcome in progress_bar(iterable=answers(model, tokenizer, asked, options), total=new):
                 counts[outcome] += 1
                 row = {"messages": [turn._asdict() for turn in (*question, Turn("assistant", text))]}
-                kept.append(*[row] * (outcome == "kept"))
+                rows = [row] if outcome == "kept" else []
+                kept.append(*rows)  # even none: the notes count only while this file exists
                 notes.append({"question": fingerprint(*question), "outcome": outcome, "settings": settings})
 
     failures = ", ".join(

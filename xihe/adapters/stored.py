@@ -58,9 +58,15 @@ class NewAdapter(Result):
         save_tensors(path, self.header | {"facts": vars(description.facts), "weights": weights})
 
 
-def find_adapter(save_dir: Path, model_name: str, method: Method, name: str | None) -> Path:
+def adapters_of(save_dir: Path, model_name: str, method: str) -> dict[str, Path]:
+    """By --adapter_name."""
     start = f"{model_name}-{METHODS[method].title}-"
-    paths = {path.stem.removeprefix(start): path for path in (save_dir / method).glob(f"{glob.escape(start)}*.pth")}
+    paths = sorted((save_dir / method).glob(f"{glob.escape(start)}*.pth"))
+    return {path.stem.removeprefix(start): path for path in paths}
+
+
+def find_adapter(save_dir: Path, model_name: str, method: Method, name: str | None) -> Path:
+    paths = adapters_of(save_dir, model_name, method)
     if not paths:
         raise UserError(f"{save_dir / method} holds no adapter for {model_name}. Train one with {method}_sft.py")
     last = [name for name in paths if not name.endswith(BEST)]

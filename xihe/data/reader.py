@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from xihe.console import log
-from xihe.data.formats import read_rows
+from xihe.data.formats import Layouts, find_layout, read_rows
 from xihe.data.layouts import split_row
 from xihe.data.records import BadRow, Row
 from xihe.errors import UserError
@@ -30,9 +30,14 @@ def bad_row_error(path: Path, problem: str) -> UserError:
     return UserError(f"{path}, {problem}\nMend the row, or pass --skip_bad_rows to leave such rows out.")
 
 
-def read_records(path: Path, parse: Callable[[Any], RecordT], skipped: Skipped | None = None) -> Iterator[RecordT]:
-    """Parse each row of a file. A bad row is an error, or is counted in `skipped` when that is given."""
-    return parse_rows(path, read_rows(path), parse, skipped)
+def read_records(
+    path: Path, parse: Callable[[Any], RecordT], skipped: Skipped | None = None, layouts: Layouts = ()
+) -> Iterator[RecordT]:
+    """Parse each row of a file. A bad row is an error, or is counted in `skipped` when that is given.
+
+    `layouts` are further sets of columns that a table's header may have.
+    """
+    return parse_rows(path, read_rows(path, find_layout(path, layouts)[0]), parse, skipped)
 
 
 def parse_rows(

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from xihe.batch import in_batches
 from xihe.console import progress_bar
 from xihe.data.formats import format_of
 from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.records import Chat
 from xihe.evaluation.rows import count_fitting, read_entry
 from xihe.evaluation.seen import question_hashes
-from xihe.evaluation.task import Entry, Scores, Task, in_batches
+from xihe.evaluation.task import Entry, Scores, Task
 from xihe.inference.generate import Reply, generate
 from xihe.interfaces import LanguageModel
 
@@ -50,7 +51,7 @@ class Answers(Task):
 
     def score(self, model: LanguageModel, chat: bool) -> Scores:
         options, replies = self.entry.options, []
-        for rows in progress_bar(iterable=in_batches(len(self.prompts), options.batch_size), desc="answering"):
+        for rows in progress_bar(iterable=in_batches(range(len(self.prompts)), options.batch_size), desc="answering"):
             prompts = [self._tokens(self.prompts[row], chat) for row in rows]
             replies += generate(model, prompts, options, self.entry.tokenizer.stop_ids)
         answers = list(map(self._judge, self.prompts, replies))

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from xihe.batch import Batch, Sample
+from xihe.batch import Batch, Sample, in_batches
 from xihe.console import progress_bar
 from xihe.data.records import BadRow
 from xihe.data.values import as_text, named
 from xihe.evaluation.rows import count_fitting, read_entry
 from xihe.evaluation.seen import question_hashes
-from xihe.evaluation.task import Entry, Scores, Task, chance_scores, in_batches, loss_scores
+from xihe.evaluation.task import Entry, Scores, Task, chance_scores, loss_scores
 from xihe.interfaces import LanguageModel
 
 CHOICE_LAYOUTS = [("question", "a", "b"), ("premise", "choice1", "choice2")]  # CMMLU, XCOPA
@@ -101,7 +101,7 @@ class Choices(Task):
     def log_likelihoods(self, model: LanguageModel) -> list[np.ndarray]:
         """Of each question's options, summed over their tokens."""
         device, sums = next(model.parameters()).device, []
-        batches = in_batches(len(self.samples), self.entry.options.batch_size)
+        batches = in_batches(range(len(self.samples)), self.entry.options.batch_size)
         for rows in progress_bar(iterable=batches, desc="scoring", unit=" batches"):
             batch = Batch.pack([self.samples[row] for row in rows]).to(device)
             logits = model(batch.input_ids, batch.lengths, logits_at=batch.target_at).logits

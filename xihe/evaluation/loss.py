@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from xihe.batch import in_batches
 from xihe.console import progress_bar
 from xihe.interfaces import Samples
 from xihe.training.objective import Objective
@@ -25,8 +26,8 @@ def measure(
     model.train(False)
     mine = range(ranks.rank, len(data), ranks.size)
     sums: Counter[str] = Counter()
-    for start in progress_bar(iterable=range(0, len(mine), batch_size), desc="evaluating", unit=" batches"):
-        total, terms, _, metrics = objective(model, data.batch(mine[start : start + batch_size]).to(device))
+    for indices in progress_bar(iterable=in_batches(mine, batch_size), desc="evaluating", unit=" batches"):
+        total, terms, _, metrics = objective(model, data.batch(indices).to(device))
         sums.update({name: value.item() for name, value in {"loss": total, **metrics}.items()} | {"terms": terms})
     model.train(was_training)
     everyone = ranks.gather(sums)

@@ -1,9 +1,8 @@
 """The roles and adapters to evaluate, by name."""
 
-import glob
 from pathlib import Path
 
-from xihe.adapters.stored import METHODS, StoredAdapter
+from xihe.adapters.stored import METHODS, StoredAdapter, adapters_of
 from xihe.checkpoint import Checkpoint, find_model, model_names
 from xihe.errors import UserError
 from xihe.evaluation.options import EvalOptions
@@ -26,9 +25,9 @@ def find_named(typed: str, folder: Path, default_model: str | None) -> Saved:
     if role.role in role.roles():
         return role
     adapters = {
-        path.stem.removeprefix(f"{name}-"): path
+        f"{kind.title}-{adapter}": path
         for method, kind in METHODS.items()
-        for path in sorted((folder / method).glob(f"{glob.escape(name)}-{kind.title}-*.pth"))
+        for adapter, path in adapters_of(folder, name, method).items()
     }
     if role.role not in adapters:
         known = ", ".join(known for known in [*role.roles(), *adapters] if not known.endswith(BEST))
@@ -36,15 +35,12 @@ def find_named(typed: str, folder: Path, default_model: str | None) -> Saved:
     return StoredAdapter(adapters[role.role], folder)
 
 
-def _check_reference(saved: Saved, reference: Saved | None) -> None:
+def _check_reference(saved: Saved, reference: Checkpoint) -> None:
     """A role keeps its name when it is trained again, so the name alone does not show what DPO started from."""
     record = saved.run_dir / "run.json"
     settings = read_json(record)["settings"] if record.exists() else {}
-    if not (isinstance(reference, Checkpoint) and "--beta" in settings and reference.label != saved.label):
-        return
-    if settings.get("starting role") == reference.label and settings["starting weights"] != file_fingerprint(
-        reference.weights_path
-    ):
+    is_its_start = "--beta" in settings and settings.get("starting role") == reference.label != saved.label
+    if is_its_start and settings["starting weights"] != file_fingerprint(reference.weights_path):
         raise UserError(
             f"{reference.label} was trained again after {saved.label} started from it, so it is no longer its "
             f"reference. The earlier one is in {saved.save_dir / 'replaced'}. Leave out --reference, or rerun dpo.py"
@@ -69,6 +65,7 @@ def choose_models(options: EvalOptions) -> tuple[list[Saved], Saved | None]:
                 f"{labels[0]} and {other.label} have different tokenizers, so their samples would differ. "
                 "Evaluate each on its own, and compare bits per byte"
             )
-    for saved in chosen if reference else []:
-        _check_reference(saved, reference)
+    if isinstance(reference, Checkpoint):
+        for saved in chosen:
+            _check_reference(saved, reference)
     return chosen, reference

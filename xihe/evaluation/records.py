@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xihe.batch import in_batches
 from xihe.evaluation.loss import mean_loss
 from xihe.evaluation.preference import preference_scores
 from xihe.evaluation.seen import record_hashes
-from xihe.evaluation.task import COUNTS, Entry, Scores, Task, chance_scores, in_batches, loss_scores
+from xihe.evaluation.task import COUNTS, Entry, Scores, Task, chance_scores, loss_scores
 from xihe.interfaces import LanguageModel
 from xihe.preference.scores import score
 from xihe.training.objective import next_token_loss
@@ -39,7 +40,7 @@ class Preferences(Records):
     reference: Tensor | None = None  # the `log_probs` of the --reference model
 
     def log_probs(self, model: LanguageModel) -> Tensor:
-        return score(model, self.data, in_batches(len(self.data), self.entry.options.batch_size)).cpu()
+        return score(model, self.data, in_batches(range(len(self.data)), self.entry.options.batch_size)).cpu()
 
     def score(self, model: LanguageModel, chat: bool) -> Scores:
         pairs, log_probs = self.data, self.log_probs(model)

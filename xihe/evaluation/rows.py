@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from xihe.data.formats import Layouts, find_layout, read_rows
-from xihe.data.reader import Skipped, parse_rows
+from xihe.data.formats import Layouts
+from xihe.data.reader import Skipped, read_records
 from xihe.errors import UserError
 from xihe.evaluation.task import Entry
 
@@ -16,8 +16,8 @@ def read_entry(entry: Entry, layouts: Layouts, parse: Callable[[Any], RecordT]) 
     records: list[RecordT] = []
     bad = 0
     for path in entry.files:
-        rows, skipped = read_rows(path, find_layout(path, layouts)[0]), Skipped()
-        records += parse_rows(path, rows, parse, skipped if entry.options.skip_bad_rows else None)
+        skipped = Skipped()
+        records += read_records(path, parse, skipped if entry.options.skip_bad_rows else None, layouts)
         skipped.report(path)
         bad += skipped.count
     return records, bad

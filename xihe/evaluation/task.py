@@ -44,10 +44,6 @@ class Task(ABC):
         return {"in_training": found if is_exact else None, "in_training_at_least": found}
 
 
-def in_batches(count: int, size: int) -> list[range]:
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
-
-
 def loss_scores(loss: float, tokens: int, size: int) -> Scores:
     """From the mean loss of `tokens` targets that spell `size` bytes."""
     if not loss < 700:  # nan too; past this, the perplexity overflows

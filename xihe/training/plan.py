@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xihe.batch import in_batches
 from xihe.training.options import RunOptions
 
 DECAY_SHARE = 0.6
@@ -35,8 +36,7 @@ class Plan:
 
     def batches(self, window: Sequence[int], rank: int) -> list[Sequence[int]]:
         """One rank's share of a window. In a short window it may be nothing."""
-        mine, size = window[rank :: self.ranks], self.options.batch_size
-        return [mine[start : start + size] for start in range(0, len(mine), size)]
+        return in_batches(window[rank :: self.ranks], self.options.batch_size)
 
     def batches_done(self, step: int) -> int:
         epochs, updates = divmod(step, self.steps_per_epoch)
