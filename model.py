@@ -60,8 +60,51 @@ class XiheConfig:
         return self.hidden_size // self.num_attention_heads
 
 
+def for_products(x: Tensor) -> Tensor:
+    """x in the precision of matrix products: the cast that autocast would repeat for each, or forget."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
+    """x @ weight.T. With few rows, as in decoding, the work is in reading the weights, and a CPU's BLAS leaves that
+    to one core. Cut into slices, they are read by all."""
+    if training or not x.is_cpu or x.ndim != 2 or len(x) > 32:
+        return F.linear(x, weight)
+    slices = weight.unflatten(0, (math.gcd(len(weight), 16), -1))
+    return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).flatten(0, 1).T.contiguous()
+
+
+class Linear(nn.Linear):
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, bias=False)
+
+    def reset_parameters(self) -> None:
+        """The model initialises all its weights itself."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.training)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:
+    """softmax(q k / sqrt(D)) v, written out. Each block of queries meets only the keys up to its own end."""
+    batch, heads, length, size = q.shape
+    k, v = k.flatten(0, 1), v.flatten(0, 1)  # [B x kv heads, L, D]
+    future = q.new_full((length, length), -math.inf).triu(1)
+    outputs, end = [], 0
+    for queries in q.split(block, dim=2):
+        start, end = end, end + queries.size(2)
+        queries = queries.reshape(len(k), -1, size)  # the heads that share keys lie end to end
+        mask = future[start:end, :end].repeat(batch * heads // len(k), 1)
+        scores = torch.baddbmm(mask, queries, k[:, :end].mT, alpha=size**-0.5)
+        outputs.append((scores.softmax(dim=-1) @ v[:, :end]).view(batch, heads, -1, size))
+    return torch.cat(outputs, dim=2)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
     """All [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
+    if mask is None and prefix is None and q.is_cpu and q.size(2) <= 1024:
+        return causal_attention(q, k, v)  # faster than the CPU's fused kernel, but its memory grows with L x L
     if prefix is not None:
         if mask is None:
             mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
@@ -152,7 +195,7 @@ class RMSNorm(nn.Module):
         self.eps = config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+        return for_products(F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype))
 
 
 def rope_angles(positions: Tensor, config: XiheConfig) -> tuple[Tensor, Tensor]:
@@ -165,7 +208,8 @@ def rope_angles(positions: Tensor, config: XiheConfig) -> tuple[Tensor, Tensor]:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE: turn the pair (x[i], x[i + D/2]) by the position's i-th angle."""
     a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
 class Attention(nn.Module):
@@ -175,10 +219,10 @@ class Attention(nn.Module):
         super().__init__()
         hidden, kv_size = config.hidden_size, config.num_key_value_heads * config.head_dim
         self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(hidden, hidden, bias=False)
-        self.k_proj = nn.Linear(hidden, kv_size, bias=False)
-        self.v_proj = nn.Linear(hidden, kv_size, bias=False)
-        self.o_proj = nn.Linear(hidden, hidden, bias=False)
+        self.q_proj = Linear(hidden, hidden)
+        self.k_proj = Linear(hidden, kv_size)
+        self.v_proj = Linear(hidden, kv_size)
+        self.o_proj = Linear(hidden, hidden)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
@@ -190,9 +234,9 @@ class MLP(nn.Module):
 
     def __init__(self, hidden: int, width: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden, width, bias=False)
-        self.up_proj = nn.Linear(hidden, width, bias=False)
-        self.down_proj = nn.Linear(width, hidden, bias=False)
+        self.gate_proj = Linear(hidden, width)
+        self.up_proj = Linear(hidden, width)
+        self.down_proj = Linear(width, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -206,9 +250,7 @@ class GroupedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        device = x.device.type  # autocast does not know grouped_mm, so cast as it would
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        return F.grouped_mm(x.to(dtype), self.weight.to(dtype).mT, offs=ends)
+        return F.grouped_mm(for_products(x), for_products(self.weight).mT, offs=ends)
 
 
 class Experts(nn.Module):
@@ -229,11 +271,11 @@ class MoE(nn.Module):
         super().__init__()
         hidden, width = config.hidden_size, config.intermediate_size
         self.config = config
-        self.gate = nn.Linear(hidden, config.num_routed_experts, bias=False)
+        self.gate = Linear(hidden, config.num_routed_experts)
         self.experts = Experts(config.num_routed_experts, hidden, width)
         if config.num_shared_experts:  # n shared experts add up to one that is n times as wide
             self.shared_expert = MLP(hidden, width * config.num_shared_experts)
-            self.shared_expert_gate = nn.Linear(hidden, 1, bias=False)
+            self.shared_expert_gate = Linear(hidden, 1)
 
     def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
         top_k = self.config.num_experts_per_topk
@@ -247,7 +289,7 @@ class MoE(nn.Module):
         experts = torch.arange(probs.size(1), device=x.device)
         ends = torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
         outputs = self.experts(x.index_select(0, order // top_k), ends).index_select(0, order.argsort())
-        y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None]).sum(dim=1).to(x.dtype)
+        y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None].to(outputs.dtype)).sum(dim=1)
 
         if self.config.num_shared_experts:
             y = y + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
@@ -295,7 +337,7 @@ class XiheForCausalLM(nn.Module):
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)  # also the output projection
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(config)
         for name, weight in self.named_parameters():
@@ -348,8 +390,13 @@ class XiheForCausalLM(nn.Module):
             balances.append(balance)
 
         x = x.unflatten(0, shape) if logits_at is None else x.index_select(0, logits_at)
-        logits = F.linear(self.norm(x), self.embed_tokens.weight) if head else self.norm(x)
+        logits = linear(self.norm(x), self.head_weight, self.training) if head else self.norm(x)
         return Output(logits, torch.stack(balances).mean(dim=0) if self.config.use_moe else None)
+
+    @property
+    def head_weight(self) -> Tensor:
+        """[vocabulary, hidden]: the embeddings are also the output projection."""
+        return self.embed_tokens.weight
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return KVCache(self.config, rows, capacity, like=self.embed_tokens.weight)

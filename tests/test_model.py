@@ -4,7 +4,7 @@ import torch.nn.functional as F
 import transformers
 from torch._subclasses import FakeTensorMode
 
-from model import Packing, XiheConfig, XiheForCausalLM, balance_loss
+from model import Packing, XiheConfig, XiheForCausalLM, balance_loss, causal_attention, linear
 from tests.support import MOE, random_model
 
 both_kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
@@ -207,3 +207,25 @@ def test_the_balance_loss_evens_out_a_skewed_router():
         moe(x, Packing([200], x.device))[1].sum().backward()
         optimizer.step()
     assert busiest_share() < 0.4
+
+
+@pytest.mark.parametrize("length", [1, 127, 128, 300])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (2, 2), (3, 1)])
+def test_attention_in_blocks_is_torchs_causal_attention(length, heads, kv_heads):
+    torch.manual_seed(0)
+    qkv = [
+        torch.randn(2, length, count, 8, requires_grad=True).transpose(1, 2) for count in (heads, kv_heads, kv_heads)
+    ]
+    found = causal_attention(*qkv)
+    expected = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+    slope = torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, qkv, slope) for output in (found, expected)))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 32])
+@pytest.mark.parametrize("outputs", [1, 7, 24, 64])
+def test_the_product_for_decoding_is_the_plain_one(rows, outputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, 12), torch.randn(outputs, 12)
+    torch.testing.assert_close(linear(x, weight, training=False), x @ weight.T)

@@ -109,12 +109,16 @@ def test_empty_answers_and_questions_too_long_are_counted(ask, monkeypatch):
 
 def test_the_context_of_a_longer_chat_is_kept(ask, tmp_path, monkeypatch):
     prompts, steps = [], distill_generate.decode_steps
-    monkeypatch.setattr(
-        distill_generate, "decode_steps", lambda m, r, *a: prompts.append(r[0].prompt) or steps(m, r, *a)
-    )
+
+    def answer_the_last_question(model, replies, *settings):  # the teacher knows no longer chats
+        prompts.append(prompt := replies[0].prompt)
+        replies[0].prompt = prompt[[at for at, token in enumerate(prompt) if token == 1][-2] :]
+        return steps(model, replies, *settings)
+
+    monkeypatch.setattr(distill_generate, "decode_steps", answer_the_last_question)
     row = {"system": "S", "messages": [*as_messages("First", "Earlier"), *as_messages("1+1=?", "Old")]}
     ((*context, answer),) = ask(data_path=[write_rows(tmp_path / "long.jsonl", [row])])
-    assert context == ["S", "First", "Earlier", "1+1=?"] and answer != "Old"
+    assert context == ["S", "First", "Earlier", "1+1=?"] and answer == "2"
     assert prompts[0].count(1) == 5  # four turns and the answer's header
 
 

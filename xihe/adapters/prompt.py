@@ -26,13 +26,19 @@ class Prompted(ModelWrapper):
         return self.base.new_cache(rows, capacity + len(self.embeddings))
 
     def forward(
-        self, input_ids: Tensor, lengths: Sequence[int], *, cache: Any = None, logits_at: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        lengths: Sequence[int],
+        *,
+        cache: Any = None,
+        logits_at: Tensor | None = None,
+        head: bool = True,
     ) -> Any:
         # A row of a cache gets the prompt once, with its first tokens.
         filled = [0] * len(lengths) if cache is None else cache.filled
         added = [len(self.embeddings) if new and not old else 0 for new, old in zip(lengths, filled, strict=True)]
         if not any(added):
-            return self.base(input_ids, lengths, cache=cache, logits_at=logits_at)
+            return self.base(input_ids, lengths, cache=cache, logits_at=logits_at, head=head)
 
         prompt, samples = self.prompt(), self.base.embed_tokens(input_ids).split(list(lengths))
         x = torch.cat([part for extra, sample in zip(added, samples, strict=True) for part in (prompt[:extra], sample)])
@@ -41,6 +47,7 @@ class Prompted(ModelWrapper):
         moved_to = moved_to.to(x.device)
         return self.base(
             inputs_embeds=x,
+            head=head,
             lengths=[extra + length for extra, length in zip(added, lengths, strict=True)],
             cache=cache,
             logits_at=moved_to if logits_at is None else moved_to[logits_at],

@@ -45,6 +45,10 @@ class ModelWrapper(nn.Module):
     def gradient_checkpointing(self, on: bool) -> None:
         self.base.gradient_checkpointing = on
 
+    @property
+    def head_weight(self) -> Tensor:
+        return self.base.head_weight
+
     def new_cache(self, rows: int, capacity: int) -> Any:
         return self.base.new_cache(rows, capacity)
 

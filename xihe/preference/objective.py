@@ -13,6 +13,7 @@ from torch import Tensor
 from xihe.batch import PairBatch
 from xihe.cli import Flags, option
 from xihe.interfaces import LanguageModel
+from xihe.training.cross_entropy import token_losses
 from xihe.training.objective import Loss
 
 PAIR_LENGTH = 1024  # the default --max_seq_len for pairs, since real ones are long
@@ -20,9 +21,8 @@ PAIR_LENGTH = 1024  # the default --max_seq_len for pairs, since real ones are l
 
 def answer_log_probs(model: LanguageModel, batch: PairBatch) -> tuple[Tensor, Tensor | None]:
     """[2, B] each answer's log-probability, summed over its tokens; and the MoE balance loss of the B pairs."""
-    logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
-    per_token = -F.cross_entropy(logits.float(), batch.targets, reduction="none")
-    sums = torch.stack([answer.sum() for answer in per_token.split(batch.answer_lengths)])
+    losses, balance = token_losses(model, batch)
+    sums = -torch.stack([answer.sum() for answer in losses.split(batch.answer_lengths)])
     return sums.view(2, -1), None if balance is None else balance.sum() / 2
 
 

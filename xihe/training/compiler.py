@@ -9,9 +9,9 @@ from xihe.console import log
 from xihe.errors import UserError
 from xihe.interfaces import LanguageModel
 
-# Compiling takes about a minute and saves about a tenth, so it pays in a run of some ten minutes or more.
+# Compiling takes up to a minute, and on a CPU saves only a few hundredths, so it pays in a run of half an hour or more.
 # The run's size is judged by its arithmetic, not by a clock, so that a resumed run decides alike.
-_WORTHWHILE_FLOPS = {"cpu": 1e14, "cuda": 2e16}
+_WORTHWHILE_FLOPS = {"cpu": 1e15, "cuda": 2e16}
 
 
 def parts_to_compile(model: LanguageModel) -> list[nn.Module]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from xihe.batch import Batch
 from xihe.interfaces import LanguageModel
+from xihe.training.cross_entropy import token_losses
 
 
 class Loss(NamedTuple):
@@ -21,6 +21,5 @@ Objective = Callable[[Any, Any], Loss]  # of a model and a batch
 
 
 def next_token_loss(model: LanguageModel, batch: Batch) -> Loss:
-    logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
-    total = F.cross_entropy(logits.float(), batch.targets, reduction="sum")
-    return Loss(total, len(batch.targets), None if balance is None else balance.sum())
+    losses, balance = token_losses(model, batch)
+    return Loss(losses.sum(), len(batch.targets), None if balance is None else balance.sum())
