@@ -21,6 +21,7 @@ from xihe.data.records import as_messages
 from xihe.result import Description, RoleFacts
 from xihe.tokenizer import Tokenizer
 from xihe.training.gradient import Accumulator
+from xihe.training.report import read_metrics
 from xihe.weights import trained_weights
 
 REPO = Path(__file__).parents[1]
@@ -137,6 +138,14 @@ def interrupted(step, halfway=False, number=signal.SIGINT):
         patch.setattr(Accumulator, "accumulate", signalling)
         yield
     assert stop.value.code == 128 + number
+
+
+def column(checkpoint, key):
+    return [row[key] for row in read_metrics(checkpoint.run_dir) if key in row]
+
+
+def record(checkpoint):
+    return json.loads((checkpoint.run_dir / "run.json").read_bytes())
 
 
 def weights_of(checkpoint):

@@ -11,6 +11,7 @@ from xihe.errors import UserError
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 DEVICE_HELP = "auto, cpu, mps, cuda or cuda:N"
+WIDE_ENOUGH_FOR_BF16 = 256  # narrower products are too small to gain much
 
 
 def choose_device(name: str) -> torch.device:
@@ -27,14 +28,25 @@ def choose_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a slow new plan for each length, and ours all differ
     return device
 
 
-def choose_dtype(name: DType, device: torch.device) -> torch.dtype:
-    """The precision of matrix products. Weights and optimizer state are always fp32."""
+def cpu_has_bf16() -> bool:
+    """With instructions for it, bf16 products are several times faster than fp32. Without, up to 100 times slower."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def choose_dtype(name: DType, device: torch.device, hidden_size: int = 0) -> torch.dtype:
+    """The precision of matrix products. Weights and optimizer state are always fp32.
+
+    `hidden_size` is that of a native model in training. On a CPU, auto takes bf16 only for one that is wide enough.
+    """
     if device.type == "cpu":
+        if (name == "bfloat16" or (name == "auto" and hidden_size >= WIDE_ENOUGH_FOR_BF16)) and cpu_has_bf16():
+            return torch.bfloat16
         if name not in ("auto", "float32"):
-            log(f"Using float32, not {name}: on most CPUs, half precision is many times slower.")
+            log(f"Using float32, not {name}, which this CPU would compute many times slower.")
         return torch.float32
     if device.type == "cuda":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)

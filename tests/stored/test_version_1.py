@@ -1,5 +1,6 @@
-"""v1/ was written by Xihe 0.1.0 and is never regenerated: what users stored then must open in every later version."""
+"""The v1 folders are never regenerated: what users stored in these formats must open in every later version."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import full_sft
 from model import XiheForCausalLM
 from xihe.adapters.stored import METHODS
+from xihe.errors import UserError
 from xihe.files import read_json
 from xihe.selection import RoleOptions
 
@@ -25,8 +27,34 @@ def test_a_role_and_its_adapters_open(method):
     assert_computes_as_it_did(RoleOptions(save_dir=STORED, peft_method=method).checkpoint())
 
 
-def test_an_interrupted_run_resumes(tmp_path, chats, capsys):
+def stored_copy(tmp_path, sliced):
     folder = shutil.copytree(STORED, tmp_path / "out")
+    if sliced:  # the same run, interrupted on two FSDP ranks
+        shutil.copytree(STORED.with_name("v1-fsdp"), folder / "runs" / "Old-Instruct", dirs_exist_ok=True)
+    return folder
+
+
+def resume(folder, chats):
     full_sft.main(full_sft.Options(save_dir=folder, data_path=[chats], batch_size=2, learning_rate=1e-2, device="cpu"))
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_an_interrupted_run_resumes(tmp_path, chats, capsys, sliced):
+    resume(folder := stored_copy(tmp_path, sliced), chats)
     assert "Resuming Old-Instruct after step 2" in capsys.readouterr().err
     assert_computes_as_it_did(RoleOptions(save_dir=folder).checkpoint(), 0.02)  # training rounds by CPU
+
+
+@pytest.mark.parametrize("damage", ["lost", "cut", "code"])
+def test_damaged_slices_are_named_and_their_index_runs_no_code(tmp_path, chats, damage):
+    folder = stored_copy(tmp_path, sliced=True)
+    slices = folder / "runs" / "Old-Instruct" / "optimizer-2"
+    if damage == "lost":
+        (slices / "__1_0.distcp").unlink()
+    elif damage == "cut":
+        os.truncate(slices / "__1_0.distcp", 9000)
+    else:
+        (slices / ".metadata").write_text(f"cos\nmkdir\n(V{(tmp_path / 'ran').as_posix()}\ntR.")  # a pickle
+    with pytest.raises(UserError, match="optimizer-2 is missing or damaged"):
+        resume(folder, chats)
+    assert not (tmp_path / "ran").exists() and (slices / "__0_0.distcp").exists()

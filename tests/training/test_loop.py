@@ -15,26 +15,21 @@ from tests.support import (
     TINY,
     as_flags,
     assert_same_weights,
+    column,
     document_rows,
+    record,
     run,
     script,
     train,
     weights_of,
     write_rows,
 )
+from xihe import devices
 from xihe.checkpoint import Checkpoint
 from xihe.errors import UserError
 from xihe.training import loop
 from xihe.training.objective import next_token_loss
 from xihe.training.report import read_metrics
-
-
-def column(checkpoint, key):
-    return [row[key] for row in read_metrics(checkpoint.run_dir) if key in row]
-
-
-def record(checkpoint):
-    return json.loads((checkpoint.run_dir / "run.json").read_bytes())
 
 
 def test_accumulation_changes_neither_rates_nor_logged_losses(tmp_path, documents):
@@ -46,7 +41,7 @@ def test_accumulation_changes_neither_rates_nor_logged_losses(tmp_path, document
 
 
 def test_a_run_shorter_than_one_window_still_learns_saves_and_leaves_its_record(tmp_path, documents):
-    done = train(tmp_path, documents, batch_size=8, accumulation_steps=8, dtype="bfloat16", val_ratio=0.2)
+    done = train(tmp_path, documents, batch_size=8, accumulation_steps=8, dtype="float16", val_ratio=0.2)
     assert weights_of(done)["layers.0.mlp.down_proj.weight"].any()
     (row,) = read_metrics(done.run_dir)
     assert set(row) == {"step", "loss", "lr", "tokens", "tokens_per_second", "val_loss"}
@@ -124,15 +119,24 @@ def test_half_precision_really_runs_in_it_and_follows_fp32(tmp_path, documents, 
     assert column(half, "loss") == pytest.approx(column(exact, "loss"), rel=0.02)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not (torch.cuda.is_available() or torch.backends.mps.is_available()), reason="no GPU")
-@pytest.mark.parametrize("dtype", ["auto", "float32", "float16"])
-@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
-def test_a_gpu_follows_the_cpu(tmp_path, documents, dtype, kind):
-    expected = train(tmp_path / "a", documents, **kind)
-    found = train(tmp_path / "b", documents, device="auto", dtype=dtype, **kind)
-    assert not record(found)["device"].startswith("cpu")
-    assert column(found, "loss") == pytest.approx(column(expected, "loss"), rel=0.05)
+@pytest.mark.parametrize(
+    ("has_bf16", "asked", "width", "used"),
+    [
+        (True, "auto", 256, "bfloat16"),
+        (True, "auto", 32, "float32"),
+        (True, "bfloat16", 32, "bfloat16"),
+        (True, "float32", 256, "float32"),
+        (True, "float16", 32, "float32"),
+        (False, "auto", 256, "float32"),
+        (False, "bfloat16", 32, "float32"),
+    ],
+)
+def test_a_cpu_takes_bf16_only_if_it_has_the_instructions(
+    tmp_path, documents, monkeypatch, has_bf16, asked, width, used
+):
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: has_bf16)
+    done = train(tmp_path, documents, dtype=asked, hidden_size=width, num_hidden_layers=1, max_steps=1)
+    assert record(done)["precision"] == used
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from xihe.training.options import TrainOptions
 from xihe.training.plan import Plan
+from xihe.training.ranks import Ranks
 
 
 def plan(samples, ranks=1, **settings):
@@ -31,7 +32,8 @@ def test_the_schedules_equal_values_worked_by_hand():
 def test_an_epoch_holds_each_sample_once(samples, batch_size, accumulation, ranks):
     made = plan(samples, ranks, batch_size=batch_size, accumulation_steps=accumulation)
     windows = [made.window(step) for step in range(1, made.steps + 1)]
-    batches = [batch for window in windows for rank in range(ranks) for batch in made.batches(window, rank)]
+    shares = [Ranks(rank, ranks).share(window, made.options.batch_size) for window in windows for rank in range(ranks)]
+    batches = [batch for share in shares for batch in share]
     assert sorted(index for batch in batches for index in batch) == list(range(samples))
     assert max(map(len, batches)) <= batch_size
 

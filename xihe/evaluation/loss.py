@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from xihe.batch import in_batches
 from xihe.console import progress_bar
 from xihe.interfaces import Samples
 from xihe.training.objective import Objective
@@ -24,11 +23,12 @@ def measure(
     """
     device, was_training = next(model.parameters()).device, model.training
     model.train(False)
-    mine = range(ranks.rank, len(data), ranks.size)
+    mine, real = ranks.in_step(range(len(data)), batch_size)
     sums: Counter[str] = Counter()
-    for indices in progress_bar(iterable=in_batches(mine, batch_size), desc="evaluating", unit=" batches"):
+    for number, indices in enumerate(progress_bar(iterable=mine, desc="evaluating", unit=" batches")):
         total, terms, _, metrics = objective(model, data.batch(indices).to(device))
-        sums.update({name: value.item() for name, value in {"loss": total, **metrics}.items()} | {"terms": terms})
+        if number < real:
+            sums.update({name: value.item() for name, value in {"loss": total, **metrics}.items()} | {"terms": terms})
     model.train(was_training)
     everyone = ranks.gather(sums)
     terms = sum(part["terms"] for part in everyone)

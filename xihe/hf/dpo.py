@@ -12,7 +12,7 @@ from xihe.hf.trainer import on_one_card
 from xihe.preference.objective import Preference
 
 
-class _DPOTrainer(trl.DPOTrainer):
+class TokenizedDPOTrainer(trl.DPOTrainer):
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         """Already tokenized, so that the same pairs are kept and a typed marker stays text."""
         return dataset
@@ -24,7 +24,7 @@ class _DPOTrainer(trl.DPOTrainer):
         """It would be left among the run's records at every save."""
 
 
-def _as_trl_row(pairs: Any, index: int) -> dict[str, list[int]]:
+def as_trl_row(pairs: Any, index: int) -> dict[str, list[int]]:
     (chosen, is_target), (rejected, _) = pairs.chosen[index], pairs.rejected[index]
     start = int(is_target.argmax())
     parts = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
@@ -41,12 +41,12 @@ def dpo_trainer(pairs: Any, reference: Any, tokenizer: Any, preference: Preferen
     }
 
     def build(arguments: dict[str, Any], **parts: Any) -> transformers.Trainer:
-        return _DPOTrainer(
+        return TokenizedDPOTrainer(
             args=on_one_card(trl.DPOConfig(**arguments, **settings)),
             ref_model=reference,
             processing_class=tokenizer,
             train_dataset=datasets.Dataset.from_dict({"index": range(len(pairs))}),
-            data_collator=lambda rows: collate([_as_trl_row(pairs, row["index"]) for row in rows]),
+            data_collator=lambda rows: collate([as_trl_row(pairs, row["index"]) for row in rows]),
             **parts,
         )
 

@@ -60,8 +60,9 @@ def set_reference(model: LanguageModel, train: PairSamples, validation: PairSamp
         scores = load_tensors(path)
     else:
         log("Scoring the pairs with the reference model")
-        first_epoch = [batch for step in range(1, steps + 1) for batch in plan.batches(plan.window(step), ranks.rank)]
-        held_out = plan.batches(range(len(validation)), ranks.rank)
+        size = plan.options.batch_size
+        first_epoch = [batch for step in range(1, steps + 1) for batch in ranks.share(plan.window(step), size)]
+        held_out = ranks.share(range(len(validation)), size)
         scores = {"train": score(model, train, first_epoch), "validation": score(model, validation, held_out)}
         scores = {name: torch.tensor(ranks.sum(part)) for name, part in scores.items()}
         if ranks.rank == 0:

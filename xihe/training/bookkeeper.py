@@ -18,6 +18,7 @@ from xihe.training.plan import Plan
 from xihe.training.progress import Interval, Progress
 from xihe.training.report import Report
 from xihe.training.saver import Saver
+from xihe.training.sharding import whole
 from xihe.weights import trained_weights
 
 
@@ -117,7 +118,12 @@ class Bookkeeper:
 
     def save(self, state: dict[str, Any]) -> None:
         """`state` is what the trainer itself needs in order to resume."""
+        weights = {}
+        for name, weight in trained_weights(self.saver.model).items():
+            gathered = whole(weight.detach())  # all ranks take part, and one keeps it
+            if self.report:
+                weights[name] = gathered.cpu()
         if self.report:
             state = state | {"progress": asdict(self.progress), "interval": asdict(self.interval)}
-            self.saver.save(state if self.progress.step < self.plan.steps else None, self.is_best)
+            self.saver.save(weights, state if self.progress.step < self.plan.steps else None, self.is_best)
             self.report.write_status("running")

@@ -16,12 +16,13 @@ from xihe.interfaces import LanguageModel, Samples
 from xihe.training.objective import Loss, Objective
 from xihe.training.plan import Plan
 from xihe.training.ranks import Ranks
+from xihe.training.sharding import is_sliced
 
 
 class Update(NamedTuple):
     step: int
     batches: list[Batch]  # this rank's
-    idle: bool  # this rank has no samples, and `batches` holds a stand-in
+    real: int  # how many of them count; the rest are stand-ins
     samples: int  # over all ranks
     terms: int  # over all ranks: what the summed loss is divided by
 
@@ -31,10 +32,8 @@ def updates(data: Samples, plan: Plan, rank: int, first: int, threads: int = 0) 
 
     def prepare(step: int) -> Update:
         window = plan.window(step)
-        mine = plan.batches(window, rank)
-        # A rank without samples must still join the gradient sync, so it runs one sample at zero weight.
-        batches = [data.batch(indices) for indices in mine or [window[:1]]]
-        return Update(step, batches, not mine, len(window), data.count(window))
+        mine, real = Ranks(rank, plan.ranks).in_step(window, plan.options.batch_size)
+        return Update(step, [data.batch(indices) for indices in mine], real, len(window), data.count(window))
 
     steps = range(first, plan.steps + 1)
     if not threads:
@@ -68,7 +67,7 @@ class Accumulator:
         self.device = next(model.parameters()).device
         self.ranks, self.balance_weight = ranks, balance_weight
         self.loss: nn.Module = _ModelWithLoss(model, objective, dtype)
-        if ranks.size > 1:
+        if ranks.size > 1 and not is_sliced(next(model.parameters())):  # FSDP syncs by itself, after each batch
             self.loss = DistributedDataParallel(self.loss)
 
     def accumulate(
@@ -79,7 +78,8 @@ class Accumulator:
         A lone process asks `give_up` between batches, and returns None if so. Ranks must finish together.
         """
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
-        for batch in update.batches:
+        for number, batch in enumerate(update.batches):
+            counts = number < update.real
             if self.ranks.size == 1 and give_up():
                 return None
             hold_sync = isinstance(self.loss, DistributedDataParallel) and batch is not update.batches[-1]
@@ -88,9 +88,9 @@ class Accumulator:
                 share = total / update.terms
                 if balance is not None:
                     share = share + self.balance_weight * balance / update.samples
-                    sums["balance"] += balance.detach()
-                backward(share * (0 if update.idle else self.ranks.size))  # DDP averages over ranks; we want the sum
+                    sums["balance"] += balance.detach() * counts
+                backward(share * (counts * self.ranks.size))  # the sync averages over ranks; we want the sum
             for name, value in {"loss": total, **metrics}.items():
-                sums[name] += value.detach()
-            sums["tokens"] += len(batch.input_ids)
-        return {name: value * (not update.idle) for name, value in sums.items()}
+                sums[name] += value.detach() * counts
+            sums["tokens"] += len(batch.input_ids) * counts
+        return dict(sums)

@@ -18,6 +18,7 @@ from xihe.files import file_fingerprint
 from xihe.interfaces import LanguageModel, Samples
 from xihe.result import Description, RoleFacts
 from xihe.selection import AdapterChoice
+from xihe.training import optimizer_state
 from xihe.training.bookkeeper import Bookkeeper, run_settings
 from xihe.training.compiler import compile_if_worthwhile
 from xihe.training.gradient import Accumulator, Update, updates
@@ -29,6 +30,7 @@ from xihe.training.plan import Plan
 from xihe.training.progress import Interval
 from xihe.training.ranks import Ranks, join_ranks
 from xihe.training.saver import Saver
+from xihe.training.sharding import shard
 from xihe.training.sizing import DRY_RUN_UPDATES, advice_on_memory, forecast
 from xihe.training.stage import Stage
 
@@ -47,7 +49,7 @@ def fit(
     `prepare` runs first, on the device and in the run's precision, while the model still has its starting weights.
     """
     device = choose_device(options.device)
-    dtype = choose_dtype(options.dtype, device)
+    dtype = choose_dtype(options.dtype, device, model.config.hidden_size)
     if device.type == "cpu":
         keep_freed_memory()
     model.gradient_checkpointing = options.gradient_checkpointing
@@ -63,8 +65,6 @@ def fit(
         if prepare and not options.dry_run:  # it may take long, and an update costs the same without
             with autocast(device, dtype):
                 prepare(plan, ranks)
-        optimizer = Optimizer(model.named_parameters(), options, device, dtype)
-        accumulator = Accumulator(model, objective, dtype, ranks, options.aux_loss_alpha)
 
         def validate() -> dict[str, float]:
             with autocast(device, dtype):
@@ -75,8 +75,14 @@ def fit(
             optimizer.zero_grad()
 
         books = Bookkeeper(plan, _saver(model, train, validation, plan, stage), ranks.rank, train, validation, validate)
-        if state := not options.dry_run and books.resume():
-            optimizer.load_state_dict(state["optimizer"])
+        state = None if options.dry_run else books.resume()
+        if sharded := options.parallel == "fsdp" and ranks.size > 1:
+            shard(model, ranks)
+        optimizer = Optimizer(model.named_parameters(), options, device, dtype)
+        accumulator = Accumulator(model, objective, dtype, ranks, options.aux_loss_alpha)
+        if state:
+            optimizer_state.restore(optimizer, stage.target.run_dir, state)
+            del state  # or its tensors would stay in memory for the whole run
         tokens = books.data["train"]["tokens"] * plan.epochs
         compiled = compile_if_worthwhile(model, options.compile, tokens / ranks.size, rehearse)
         if options.dry_run:
@@ -86,13 +92,13 @@ def fit(
                 print(forecast(list(filter(None, timed)), plan, tokens, device))
             return
 
-        with books.running(device, dtype, compiled=compiled) as stop:
+        with books.running(device, dtype, compiled=compiled, sharded=sharded) as stop:
             if ranks.rank == 0 and not books.progress.step:
                 _seen_before(stage, options).write(stage.target.run_dir, train)
             for update in updates(train, plan, ranks.rank, books.progress.step + 1, options.num_workers):
                 learned, stopped_by = _learn(update, accumulator, optimizer, plan, stop)
                 if books.after(learned, stopped_by):
-                    books.save({"optimizer": optimizer.state_dict()})
+                    _save(books, optimizer)
                 if stopped_by:
                     break
 
@@ -117,6 +123,14 @@ def _learn(
         raise FloatingPointError("the gradient")
     seconds = time.perf_counter() - began
     return Interval(loss, update.terms, balance, update.samples, round(tokens), seconds, totals), stop.agreed(stops)
+
+
+def _save(books: Bookkeeper, optimizer: Optimizer) -> None:
+    run_dir, step = books.saver.target.run_dir, books.progress.step
+    state = optimizer_state.store(optimizer, run_dir, step) if step < books.plan.steps else {}
+    books.save(state)
+    if books.rank == 0:
+        optimizer_state.discard_slices(run_dir, keep=state.get("slices"))
 
 
 def _seen_before(stage: Stage, options: TrainOptions) -> Seen:

@@ -2,25 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from xihe.batch import in_batches
 from xihe.training.options import TrainOptions
+from xihe.training.sharding import sliced_like, whole
 
 # Muon's step is this multiple of --learning_rate, so that a rate that suits AdamW suits Muon too.
 MUON_SCALE = 5.0
+_VALUES_AT_ONCE = 2**25  # the iteration holds several copies of them, whole even under FSDP
 
 
-def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32, steps: int = 5) -> Tensor:
     """Push every singular value of each matrix in [N, rows, columns] towards 1, by Newton-Schulz iteration."""
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)  # an idle expert's zeros stay zeros
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
+    x = x.to(dtype, memory_format=torch.contiguous_format)
     a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic: each value s becomes a s + b s^3 + c s^5
     for _ in range(steps):
         gram = x @ x.mT
@@ -31,8 +33,11 @@ def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum whose update is made orthogonal. Stacked experts count as one matrix each."""
 
-    def __init__(self, params: Any, lr: float, weight_decay: float, momentum: float = 0.9) -> None:
+    def __init__(
+        self, params: Any, lr: float, weight_decay: float, momentum: float = 0.9, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.dtype = dtype  # of the iteration
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -40,12 +45,16 @@ class Muon(torch.optim.Optimizer):
             by_shape = defaultdict(list)  # equal shapes share one batched iteration
             for weight in group["params"]:
                 by_shape[weight.shape].append(weight)
-            for (*_, rows, columns), weights in by_shape.items():
-                directions = torch.stack([self._direction(weight, group["momentum"]) for weight in weights])
-                updates = orthogonalize(directions.flatten(0, -3)).reshape(directions.shape)
-                rate = group["lr"] * MUON_SCALE * math.sqrt(max(1, rows / columns))
-                for weight, update in zip(weights, updates, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+            for shape, alike in by_shape.items():
+                for weights in in_batches(alike, max(1, _VALUES_AT_ONCE // shape.numel())):
+                    self._move(weights, group)
+
+    def _move(self, weights: Sequence[Tensor], group: dict[str, Any]) -> None:
+        directions = torch.stack([whole(self._direction(weight, group["momentum"])) for weight in weights])
+        updates = orthogonalize(directions.flatten(0, -3), self.dtype).reshape(directions.shape)
+        rate = group["lr"] * MUON_SCALE * math.sqrt(max(1, directions.size(-2) / directions.size(-1)))
+        for weight, update in zip(weights, updates, strict=True):
+            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(sliced_like(weight, update), alpha=rate)
 
     def _direction(self, weight: Tensor, momentum: float) -> Tensor:
         state = self.state[weight]
@@ -79,7 +88,9 @@ class Optimizer:
             torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         ]
         if muon and hidden:
-            self.parts.append(Muon(hidden, rate, options.weight_decay))
+            self.parts.append(
+                Muon(hidden, rate, options.weight_decay, dtype=torch.float32 if dtype == torch.float16 else dtype)
+            )
         self.weights = list(trained.values())
         self.grad_clip = options.grad_clip
         # The usual first scale, 2**16, overflows on small batches, and a short run would lose its first updates.
@@ -92,7 +103,7 @@ class Optimizer:
         """Update the weights unless the gradient is not finite. Returns its norm before clipping."""
         for part in self.parts:
             self.scaler.unscale_(part)
-        norm = nn.utils.clip_grad_norm_(self.weights, self.grad_clip).item()
+        norm = whole(nn.utils.clip_grad_norm_(self.weights, self.grad_clip)).item()
         if math.isfinite(norm):  # one decision for both parts; scaler.step would let each decide alone
             for part in self.parts:
                 for group in part.param_groups:

@@ -16,7 +16,7 @@ from xihe.training.trackers import TrackerName
 _FREE = {
     *("save_dir", "model_name", "data_path", "val_path", "val_ratio", "skip_bad_rows", "tokenizer_path", "init_from"),
     *("batch_size", "accumulation_steps", "device", "compile", "gradient_checkpointing", "num_workers"),
-    *("log_interval", "save_interval", "eval_interval", "report_to", "restart", "dry_run"),
+    *("log_interval", "save_interval", "eval_interval", "report_to", "restart", "dry_run", "parallel"),
     *(
         "data_weights",
         "student_name",
@@ -52,7 +52,7 @@ class RunOptions(DataOptions):
     seed: int = option(42, "for initial weights, data order and dropout", at_least=0, below=2**63)
 
     device: str = option("auto", DEVICE_HELP)
-    dtype: DType = option("auto", "precision of matrix products; a CPU always uses float32")
+    dtype: DType = option("auto", "precision of matrix products; auto is bfloat16 wherever that is faster")
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
 
     log_interval: int = option(10, "batches between log lines", at_least=1)
@@ -81,6 +81,9 @@ class TrainOptions(RunOptions, ModelOptions):
     dropout: float = option(0.0, "on each block's two outputs", at_least=0, below=1)
     rope_theta: float | None = option(None, "RoPE base (default: 1e6, or the starting role's)", above=1)
     compile: Literal["auto", "on", "off"] = option("auto", "auto compiles when the run is long enough to repay it")
+    parallel: Literal["ddp", "fsdp"] = option(
+        "ddp", "under torchrun: ddp copies the model to each rank, fsdp slices it"
+    )
     dry_run: bool = option(False, "time a few updates, print the peak memory and the expected time, and save nothing")
     num_workers: int = option(0, "threads that prepare batches ahead", at_least=0, at_most=64)
 
@@ -94,3 +97,10 @@ class FinetuneOptions(TrainOptions):
 class AdapterOptions(FinetuneOptions):
     init_from: str = option("Instruct", "role to adapt; it stays as it is")
     optimizer: Literal["muon", "adamw"] = option("adamw", "an adapter has no hidden matrices, so both mean AdamW")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.parallel == "fsdp":
+            raise UserError(
+                "--parallel fsdp is for stages that train all weights. An adapter's state is small: use ddp"
+            )

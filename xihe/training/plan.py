@@ -4,11 +4,9 @@ So there is no sampler or scheduler state to save, and a resumed run cannot drif
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from xihe.batch import in_batches
 from xihe.training.options import RunOptions
 
 DECAY_SHARE = 0.6
@@ -33,10 +31,6 @@ class Plan:
             order = np.random.default_rng([self.options.seed, epoch]).permutation(self.samples)
             self._shuffled = epoch, order
         return order[index * self.update_size : (index + 1) * self.update_size].tolist()
-
-    def batches(self, window: Sequence[int], rank: int) -> list[Sequence[int]]:
-        """One rank's share of a window. In a short window it may be nothing."""
-        return in_batches(window[rank :: self.ranks], self.options.batch_size)
 
     def batches_done(self, step: int) -> int:
         epochs, updates = divmod(step, self.steps_per_epoch)

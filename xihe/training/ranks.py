@@ -1,7 +1,8 @@
 """The processes of one run: one, or those that torchrun started."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from xihe.batch import in_batches
+
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
+
+    def share(self, samples: Sequence[int], batch_size: int) -> list[Sequence[int]]:
+        """This rank's batches. With few samples there may be none."""
+        return in_batches(samples[self.rank :: self.size], batch_size)
+
+    def in_step(self, samples: Sequence[int], batch_size: int) -> tuple[list[Sequence[int]], int]:
+        """The same, and their number. Ranks talk during a pass, so stand-ins follow until all make as many passes."""
+        mine, passes = self.share(samples, batch_size), math.ceil(len(samples) / (batch_size * self.size))
+        return mine + [samples[:1]] * (passes - len(mine)), len(mine)
 
     def sum(self, values: Tensor) -> list[float]:
         """Add `values` up over all ranks. Every rank gets the result, so all take the same decisions."""

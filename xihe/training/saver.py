@@ -9,7 +9,7 @@ from xihe.errors import UserError
 from xihe.interfaces import LanguageModel
 from xihe.result import Result, save_tensors
 from xihe.training.stage import RESUME_VERSION, read_resume_state
-from xihe.weights import load_trained_weights, trained_weights
+from xihe.weights import load_trained_weights
 
 
 class Saver:
@@ -47,12 +47,11 @@ class Saver:
     def begin_afresh(self) -> None:
         self.target.begin_afresh(self.description)
 
-    def save(self, training: dict[str, Any] | None, is_best: bool) -> None:
+    def save(self, weights: dict[str, torch.Tensor], training: dict[str, Any] | None, is_best: bool) -> None:
         """Write the weights, and the `training` state to resume from: None once the run is finished.
 
         The resume file holds its own copy of the weights, so a kill between two files cannot mismatch them.
         """
-        weights = {name: tensor.detach().cpu() for name, tensor in trained_weights(self.model).items()}
         if not all(torch.isfinite(tensor).all() for tensor in weights.values()):
             raise FloatingPointError("a weight")
         target = self.target
