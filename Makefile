@@ -1,9 +1,10 @@
 PYTHON ?= python3
+GPU_BATCH ?= 32
 BIN := .venv/bin
 FOR_USE := .venv/.installed
 FOR_TESTS := .venv/.installed-for-tests
 
-.PHONY: quickstart test lint install
+.PHONY: quickstart test lint install gpu-check
 
 quickstart: $(FOR_USE)
 	$(BIN)/python quickstart.py
@@ -17,6 +18,14 @@ lint: $(FOR_TESTS)
 	$(BIN)/mypy
 
 install: $(FOR_USE)
+
+# With the machine's own Python and torch, since a GPU machine comes with the build that suits its driver.
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs CUDA, and this torch finds none")'
+	$(PYTHON) -m pytest -rs -m gpu tests/test_gpu.py tests/gpt_from_scratch/test_gradients.py
+	$(PYTHON) -m benchmarks.speed --only step_106m --compile on --batch_size $(GPU_BATCH) --max_seq_len 1024 \
+		$(if $(PEAK_TFLOPS),--peak_tflops $(PEAK_TFLOPS)) --output_dir out/benchmarks/compiled
+	$(PYTHON) -m benchmarks.speed --only step_moe,decode --batch_size $(GPU_BATCH) --samples 5
 
 $(FOR_USE): pyproject.toml requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Xihe needs Python 3.11 or newer: make PYTHON=python3.11")'

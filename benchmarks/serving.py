@@ -17,20 +17,14 @@ from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-
-from model import XiheConfig, XiheForCausalLM
+from benchmarks.shapes import SHAPES, store_random_model
+from model import XiheConfig
 from xihe import ROOT
-from xihe.checkpoint import Checkpoint
 from xihe.cli import Flags, option, run
 from xihe.console import log
 from xihe.devices import DEVICE_HELP, choose_device, device_name
 from xihe.errors import UserError
-from xihe.result import Description, RoleFacts
 from xihe.serving.options import KEY_VARIABLE
-from xihe.tokenizer import Tokenizer
-
-SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
 @dataclass(kw_only=True)
@@ -42,22 +36,6 @@ class Options(Flags):
     clients: int = option(32, "requests", at_least=1, at_most=256)
     max_tokens: int = option(40, "length of each answer", at_least=1, at_most=1024)
     device: str = option("auto", DEVICE_HELP)
-
-
-def store_random_model(options: Options, folder: Path) -> int:
-    """Returns the number of parameters."""
-    try:
-        config = XiheConfig(**{name: getattr(options, name) for name in SHAPE})
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    torch.manual_seed(0)
-    model = XiheForCausalLM(config)
-    for weight in model.parameters():
-        if not weight.any():  # a new model's blocks do nothing, so a mixed-up cache would not change its answers
-            torch.nn.init.normal_(weight, std=weight.size(1) ** -0.5)
-    description = Description(vars(config), Tokenizer.load(), RoleFacts(True, 2048, config.rope_theta))
-    Checkpoint(folder, "Random", "Instruct").store(model.state_dict(), description)
-    return sum(weight.numel() for weight in model.parameters())
 
 
 @contextmanager
@@ -96,14 +74,18 @@ def measure(address: str, at_once: int, options: Options) -> tuple[list[tuple[st
 
 def main(options: Options) -> None:
     device = device_name(choose_device(options.device))
+    try:
+        config = XiheConfig(**{name: getattr(options, name) for name in SHAPES["106M"]})
+    except ValueError as error:
+        raise UserError(str(error)) from None
     with TemporaryDirectory() as folder:
-        parameters = store_random_model(options, Path(folder))
+        store_random_model(config, Path(folder))
         with serving(folder, options) as address:
             ask(address, "Warm up.", 4)
             solo, solo_rate = measure(address, 1, options)
             together, rate = measure(address, options.clients, options)
     equal = sum(one == other for one, other in zip(solo, together, strict=True))
-    print(f"{parameters:,} parameters on {device}, answers of up to {options.max_tokens} tokens")
+    print(f"On {device}, answers of up to {options.max_tokens} tokens")
     print(f"1 client: {solo_rate:.1f} tokens/s")
     print(f"{options.clients} clients: {rate:.1f} tokens/s")
     print(f"ratio: {rate / solo_rate:.2f}")

@@ -1,0 +1,48 @@
+"""One side of the decode comparison: answer the same prompt greedily, again and again, with a log line each time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from model import XiheForCausalLM
+from xihe.checkpoint import Checkpoint, ModelOptions
+from xihe.cli import option, run
+from xihe.console import log
+from xihe.devices import DEVICE_HELP, choose_device
+from xihe.inference.generate import generate
+from xihe.inference.sampling import Decoding
+
+PROMPT = list(range(300, 316))
+NEW_TOKENS = 128
+
+
+@dataclass(kw_only=True)
+class Options(ModelOptions):
+    peer: bool = option(False, "use transformers' generate")
+    answers: int = option(1, "how many", at_least=1)
+    device: str = option("auto", DEVICE_HELP)
+
+
+def ours(source: Checkpoint, device: torch.device) -> Callable[[], list[int]]:
+    model = source.load(XiheForCausalLM.from_state).to(device)
+    decoding = Decoding(decode_strategy="greedy", max_new_tokens=NEW_TOKENS)
+    return lambda: generate(model, [PROMPT], decoding, stop_ids=())[0].tokens
+
+
+def peer(source: Checkpoint, device: torch.device) -> Callable[[], list[int]]:
+    from benchmarks.peers.models import llama_with_weights
+
+    model, prompt = llama_with_weights(source, eos_token_id=None).to(device).eval(), torch.tensor([PROMPT]).to(device)
+    return lambda: model.generate(prompt, do_sample=False, max_new_tokens=NEW_TOKENS)[0, len(PROMPT) :].tolist()
+
+
+def main(options: Options) -> None:
+    source = Checkpoint.find(options.save_dir, options.model_name, None)
+    answer = (peer if options.peer else ours)(source, choose_device(options.device))
+    for number in range(1, options.answers + 1):
+        log(f"step {number}  tokens {answer()}")
+
+
+if __name__ == "__main__":
+    run(main, Options)

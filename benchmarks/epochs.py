@@ -1,0 +1,45 @@
+"""Whole runs of SFT and DPO on the 4.6M shape, against trl. Xihe keeps its default flags, Muon among them."""
+
+from pathlib import Path
+from typing import Any
+
+from benchmarks.figures import OURS, Figure
+from benchmarks.setting import Setting
+from benchmarks.shapes import SHAPES, store_random_model
+from benchmarks.turns import Runner, in_turns
+from model import XiheConfig
+from xihe.devices import choose_device
+
+FLAGS: dict[str, Any] = {"init_from": "Instruct", "save_as": "Tuned", "val_ratio": 0, "log_interval": 1}
+
+
+def _training_seconds(runner: Runner) -> float:
+    """From the data being ready to the last update. So imports are left out, and DPO's reference pass is in."""
+    return runner.steps()[-1][0] - runner.found("^(Data):")[0][0]
+
+
+def _compare(work: str, commands: dict[str, list[str]], setting: Setting, folder: Path) -> list[Figure]:
+    store_random_model(XiheConfig(**SHAPES["4.6M"]), folder)
+    # A new cache each time, or Xihe would find the reference's scores in it.
+    rounds = [in_turns(commands, XIHE_CACHE_DIR=str(folder / f"cache-{n}")) for n in range(setting.repeats)]
+    seconds = {who: [_training_seconds(runners[who]) for runners in rounds] for who in commands}
+    memory = {who: [runners[who].peak_bytes / 1e6 for runners in rounds] for who in commands}
+    updates = {who: f"{runner.steps()[-1][1]} updates" for who, runner in rounds[0].items()}
+    on_cpu = choose_device(setting.device).type == "cpu"
+    return [Figure(work, "s", seconds, updates), *[Figure(f"{work}, peak memory", "MB", memory)] * on_cpu]
+
+
+def sft(setting: Setting, folder: Path) -> list[Figure]:
+    flags = FLAGS | {"data_path": setting.chats, "save_dir": folder}
+    commands = {
+        OURS: setting.ours("full_sft", **flags),
+        "trl": setting.peer("full_sft", **flags),
+        "trl, padded to 512": setting.peer("full_sft", **flags, pad_to_max=True),
+    }
+    return _compare("SFT epoch", commands, setting, folder)
+
+
+def dpo(setting: Setting, folder: Path) -> list[Figure]:
+    flags = FLAGS | {"data_path": setting.pairs, "save_dir": folder, "epochs": 3}
+    commands = {OURS: setting.ours("dpo", **flags), "trl": setting.peer("dpo", **flags)}
+    return _compare("Three DPO epochs", commands, setting, folder)

@@ -1,0 +1,5 @@
+"""The same jobs done with transformers and trl. Each takes the flags of our own script, and logs as it does."""
+
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or trl would report each run

@@ -1,0 +1,26 @@
+"""Align with trl's DPOTrainer, on our pairs. It scores the reference once, so it needs no second model either."""
+
+import datasets
+import trl
+
+from benchmarks.peers.models import llama_with_weights, stock_tokenizer
+from benchmarks.peers.trainer import arguments, train
+from dataset import train_and_validation
+from dpo import Options
+from xihe.cli import run
+from xihe.hf.dpo import TokenizedDPOTrainer, as_trl_row
+from xihe.training.stage import find_source
+
+
+def main(options: Options) -> None:
+    source = find_source(options)
+    model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
+    pairs, _ = train_and_validation("pair", source.tokenizer(), options)
+    rows = datasets.Dataset.from_list([as_trl_row(pairs, index) for index in range(len(pairs))])
+    settings = {"beta": options.beta, "precompute_ref_log_probs": True, "max_length": None, "pad_to_multiple_of": None}
+    args = trl.DPOConfig(**arguments(options), **settings)
+    train(TokenizedDPOTrainer(model, args=args, train_dataset=rows, processing_class=tokenizer))
+
+
+if __name__ == "__main__":
+    run(main, Options)

@@ -1,0 +1,35 @@
+"""Fine-tune with trl's SFTTrainer, on our tokens and targets."""
+
+from dataclasses import dataclass
+
+import datasets
+import numpy as np
+import trl
+
+import full_sft
+from benchmarks.peers.models import llama_with_weights, stock_tokenizer
+from benchmarks.peers.trainer import arguments, train
+from dataset import train_and_validation
+from xihe.cli import option, run
+from xihe.hf.trainer import IGNORED
+from xihe.training.stage import find_source
+
+
+@dataclass(kw_only=True)
+class Options(full_sft.Options):
+    pad_to_max: bool = option(False, "pad every sample to --max_seq_len, not to the longest of its batch")
+
+
+def main(options: Options) -> None:
+    source = find_source(options)
+    model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
+    data, _ = train_and_validation("chat", source.tokenizer(), options)
+    length = options.max_seq_len
+    samples = [(tokens[:length], is_target[:length]) for tokens, is_target in map(data.__getitem__, range(len(data)))]
+    rows = [{"input_ids": tokens, "labels": np.where(is_target, tokens, IGNORED)} for tokens, is_target in samples]
+    args = trl.SFTConfig(**arguments(options), pad_to_multiple_of=length if options.pad_to_max else None)
+    train(trl.SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer))
+
+
+if __name__ == "__main__":
+    run(main, Options)

@@ -1,0 +1,28 @@
+"""Our shapes and weights as stock transformers models, with SDPA."""
+
+from typing import Any
+
+import transformers
+
+from model import XiheConfig, XiheForCausalLM
+from xihe.checkpoint import Checkpoint
+from xihe.export.shells import choose_shell, shell_config, shell_tensors
+
+
+def new_model(shape: XiheConfig, context: int, **settings: Any) -> Any:
+    """With transformers' own initialisation."""
+    stock = shell_config(choose_shell("auto", shape), shape, context, "float32")
+    config = transformers.AutoConfig.for_model(**stock, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+
+
+def llama_with_weights(source: Checkpoint, **settings: Any) -> Any:
+    ours = source.load(XiheForCausalLM.from_state)
+    model = new_model(ours.config, source.facts().max_seq_len, **settings)
+    model.load_state_dict(shell_tensors("llama", ours.config, ours.state_dict()) | {"lm_head.weight": ours.head_weight})
+    return model
+
+
+def stock_tokenizer(source: Checkpoint) -> Any:
+    end = "<|endoftext|>"
+    return transformers.PreTrainedTokenizerFast(tokenizer_file=str(source.tokenizer_path), eos_token=end, pad_token=end)

@@ -1,0 +1,45 @@
+"""Pretrain Llama or Qwen2-MoE with transformers' Trainer, on our tokens and our validation set."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.peers.models import new_model
+from benchmarks.peers.trainer import arguments, train
+from dataset import Dataset, train_and_validation
+from pretrain import Options, new_config
+from xihe.cli import run
+from xihe.console import log
+from xihe.devices import autocast
+from xihe.evaluation.loss import mean_loss
+from xihe.hf.as_native import AsNative
+from xihe.tokenizer import Tokenizer
+from xihe.training.objective import next_token_loss
+
+
+def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
+    """The text joined and cut into full rows, as transformers' own example does it. So the peer pads nothing."""
+    tokens = np.concatenate([data[index][0][:-1] for index in range(len(data))])
+    rows = torch.tensor(tokens[: len(tokens) // length * length]).view(-1, length)
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def main(options: Options) -> None:
+    tokenizer = Tokenizer.load(options.tokenizer_path)
+    ours = new_config(options, tokenizer.vocab_size)
+    data, validation = train_and_validation("text", tokenizer, options)
+    balance = {"output_router_logits": True, "router_aux_loss_coef": options.aux_loss_alpha} if ours.use_moe else {}
+    transformers.set_seed(options.seed)
+    model = new_model(ours, options.max_seq_len, use_cache=False, **balance)
+    args = transformers.TrainingArguments(**arguments(options))
+    train(transformers.Trainer(model, args, train_dataset=blocks(data, options.max_seq_len)))
+    if len(validation):
+        with autocast(model.device, torch.bfloat16 if args.bf16 else torch.float32):
+            loss = mean_loss(AsNative(model), validation, next_token_loss, options.batch_size)
+        log(f"val_loss {loss:.4f}")
+
+
+if __name__ == "__main__":
+    run(main, Options)

@@ -1,0 +1,48 @@
+"""What the peers share: the Trainer's settings, and a log line per update."""
+
+from typing import Any
+
+import transformers
+
+from xihe.console import log
+from xihe.devices import choose_device
+from xihe.training.options import TrainOptions
+
+
+def arguments(options: TrainOptions) -> dict[str, Any]:
+    """Fused AdamW, warm-up and linear decay. Nothing is saved or validated on the way, which favours the peer."""
+    device = choose_device(options.device)
+    return {
+        "output_dir": str(options.save_dir / "peer"),
+        "num_train_epochs": options.epochs,
+        "max_steps": options.max_steps or -1,
+        "per_device_train_batch_size": options.batch_size,
+        "learning_rate": options.learning_rate,
+        "warmup_steps": 0.05,
+        "optim": "adamw_torch_fused",
+        "adam_beta2": 0.95,
+        "weight_decay": options.weight_decay,
+        "seed": options.seed,
+        "use_cpu": device.type == "cpu",
+        "bf16": options.dtype == "bfloat16",
+        "torch_compile": options.compile == "on",
+        "activation_checkpointing": options.gradient_checkpointing,
+        "dataloader_pin_memory": device.type == "cuda",
+        "logging_steps": options.log_interval,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+class _Log(transformers.TrainerCallback):
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" in logs:
+            log(f"step {state.global_step}/{state.max_steps}  loss {float(logs['loss']):.4f}")
+
+
+def train(trainer: transformers.Trainer) -> None:
+    trainer.args._n_gpu = min(trainer.args.n_gpu, 1)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(_Log())
+    trainer.train()

@@ -1,0 +1,50 @@
+"""The flags of benchmarks.speed, and how they reach both sides of a comparison."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from xihe import ROOT
+from xihe.cli import Flags, option
+from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
+
+
+@dataclass(kw_only=True)
+class Setting(Flags):
+    only: str | None = option(None, "comparisons to run, with commas (default: all that have their data)")
+    text: list[str] | None = option(None, "documents, for time_to_loss")
+    chats: list[str] | None = option(None, "chats, for sft")
+    pairs: list[str] | None = option(None, "preference pairs, for dpo")
+    device: str = option("auto", DEVICE_HELP)
+    dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "of training, on both sides; decoding is float32")
+    compile: Literal["on", "off"] = option("off", "torch.compile on both sides of the step comparisons")
+    batch_size: int = option(8, "samples per update in the step comparisons", at_least=1)
+    max_seq_len: int = option(512, "and their length", at_least=1, at_most=32768)
+    samples: int = option(12, "timed turns of each step, decode and start comparison", at_least=1)
+    repeats: int = option(3, "whole runs of sft and dpo", at_least=1)
+    peer_steps: int = option(1000, "updates of the peer in time_to_loss", at_least=10)
+    peak_tflops: float | None = option(
+        None, "the card's rated speed, to show utilisation; an H100 SXM has 989", above=0
+    )
+    json: bool = option(False, "print JSON instead of a table")
+    output_dir: Path = option(Path("out/benchmarks"), "folder for speed.json and time-to-loss.png")
+
+    def precision(self) -> torch.dtype:
+        """What Xihe would train these shapes in. The peers get the same."""
+        dtype = choose_dtype(self.dtype, choose_device(self.device), hidden_size=256)
+        return torch.float32 if dtype == torch.float16 else dtype
+
+    def flags(self, **settings: Any) -> list[str]:
+        settings = {"device": self.device, "dtype": str(self.precision()).removeprefix("torch.")} | settings
+        words = []
+        for name, value in settings.items():
+            words += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [str(value)])]
+        return words
+
+    def ours(self, script: str, **settings: Any) -> list[str]:
+        return [str(ROOT / f"{script}.py"), *self.flags(**settings)]
+
+    def peer(self, script: str, **settings: Any) -> list[str]:
+        return ["-m", f"benchmarks.peers.{script}", *self.flags(**settings)]

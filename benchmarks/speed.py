@@ -1,0 +1,79 @@
+"""Xihe against transformers and trl, on the same shapes, tokens, precision and threads. Leave the machine idle.
+
+The comparisons are step, step_106m, step_moe, sft, dpo, decode, start and time_to_loss.
+docs/performance.md has the method.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.decoding import decode
+from benchmarks.epochs import dpo, sft
+from benchmarks.figures import HEADER, Figure
+from benchmarks.setting import Setting
+from benchmarks.steps import start, step
+from benchmarks.time_to_loss import time_to_loss
+from xihe.cli import run
+from xihe.console import log
+from xihe.devices import choose_device, device_name
+from xihe.errors import UserError
+from xihe.files import write_json
+
+COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
+    "step": partial(step, "4.6M"),
+    "step_106m": partial(step, "106M"),
+    "step_moe": partial(step, "147M-MoE"),
+    "sft": sft,
+    "dpo": dpo,
+    "decode": decode,
+    "start": start,
+    "time_to_loss": time_to_loss,
+}
+DATA_FLAGS = {"sft": "chats", "dpo": "pairs", "time_to_loss": "text"}
+
+
+def chosen(setting: Setting) -> list[str]:
+    without_data = [name for name, flag in DATA_FLAGS.items() if not getattr(setting, flag)]
+    names = setting.only.split(",") if setting.only else [name for name in COMPARISONS if name not in without_data]
+    for name in names:
+        if name not in COMPARISONS:
+            raise UserError(f"there is no comparison {name!r}. Choose among {','.join(COMPARISONS)}")
+        if name in without_data:
+            raise UserError(f"{name} needs data. Give --{DATA_FLAGS[name]}")
+    for name in [] if setting.only else without_data:
+        log(f"Leaving out {name}, which needs --{DATA_FLAGS[name]}")
+    return names
+
+
+def main(setting: Setting) -> None:
+    if os.name != "posix":
+        raise UserError("the sides take turns through SIGSTOP, which Windows lacks. Use WSL")
+    names = chosen(setting)
+    for library in ["accelerate", *["trl"] * bool({"sft", "dpo"} & set(names))]:
+        if not find_spec(library):
+            raise ModuleNotFoundError(name=library)
+    machine = {"device": device_name(choose_device(setting.device)), "precision": str(setting.precision())[6:]}
+    machine |= {name: version(name) for name in ("torch", "transformers", "trl") if find_spec(name)}
+    results: list[dict[str, object]] = []
+    if not setting.json:
+        print(", ".join(f"{name} {value}" for name, value in machine.items()), HEADER, sep="\n\n", flush=True)
+    for name in names:
+        log(f"Running {name}")
+        with TemporaryDirectory() as folder:
+            figures = COMPARISONS[name](setting, Path(folder))
+        results += [figure.as_json() for figure in figures]
+        write_json(setting.output_dir / "speed.json", machine | {"results": results})  # now, in case the next fails
+        if not setting.json:
+            print(*(figure.as_rows() for figure in figures), sep="\n", flush=True)
+    if setting.json:
+        print(json.dumps(machine | {"results": results}))
+
+
+if __name__ == "__main__":
+    run(main, Setting)

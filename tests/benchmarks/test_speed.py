@@ -1,0 +1,106 @@
+"""That the benchmark counts rightly and gives both sides the same job. No speed is asserted."""
+
+import json
+import sys
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import dpo
+import full_sft
+import pretrain
+from benchmarks import shapes, speed, time_to_loss
+from benchmarks.figures import OURS, Figure
+from benchmarks.peers import dpo as trl_dpo
+from benchmarks.peers import full_sft as trl_sft
+from benchmarks.peers.models import new_model
+from benchmarks.setting import Setting
+from benchmarks.turns import in_turns
+from model import XiheConfig
+from tests.support import MOE, TINY, random_model, write_rows
+from xihe.cli import parse
+from xihe.errors import UserError
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+
+
+def test_a_command_is_stopped_and_its_clock_stands_while_another_runs(tmp_path):
+    program = "import sys, time\nfor n in (1, 2, 3):\n time.sleep(float(sys.argv[1]))\n"
+    program += f" open({str(tmp_path / 'order')!r}, 'a').write(sys.argv[2]); print('step', 2 * n, flush=True)"
+    runners = in_turns({"quick": ["-c", program, 0.1, "q"], "slow": ["-c", program, 0.3, "s"]})
+    assert (tmp_path / "order").read_text() == "qsqsqs"
+    assert [step for _, step in runners["slow"].steps()] == [2, 4, 6]
+    assert runners["quick"].clock < runners["slow"].clock and len(runners["slow"].step_seconds(1)) == 2
+
+
+def test_a_failing_side_is_reported_with_its_words():
+    with pytest.raises(UserError, match="no such luck"):
+        in_turns(
+            {
+                "waits": ["-c", "print('step 1', flush=True); import time; time.sleep(600)"],
+                "fails": ["-c", "exit('no such luck')"],
+            }
+        )
+
+
+def test_a_gain_is_above_one_when_xihe_is_better_in_a_time_or_a_rate():
+    samples = {OURS: [1.0, 2.0, 90.0], "peer": [6.0]}
+    assert (Figure("", "s", samples).gain("peer"), Figure("", "tokens/s", samples).gain("peer")) == (3, 1 / 3)
+    assert "| 2.00 s | 1.50 to 46.0 | 3 |" in Figure("", "s", samples).as_rows()
+
+
+def test_the_arithmetic_is_what_torch_counts_less_the_hidden_half_of_attention():
+    model, length = random_model().train(), 64
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(length)).logits.sum().backward()
+    hidden_half = 6 * TINY["num_hidden_layers"] * TINY["hidden_size"] * length
+    assert shapes.training_flops(model.config, length) == counter.get_total_flops() / length - hidden_half
+
+
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+def test_the_peer_has_our_matrices(kind):
+    ours = random_model(**kind)
+    theirs = new_model(ours.config, 64)
+    assert len({sum(w.numel() for w in model.parameters() if w.ndim > 1) for model in (ours, theirs)}) == 1
+
+
+def test_trl_starts_from_our_loss_on_the_same_chats_and_pairs(tmp_path, chats, capsys):
+    shapes.store_random_model(XiheConfig(**TINY), tmp_path)
+    pairs = write_rows(tmp_path / "p.jsonl", [{"prompt": "1?", "chosen": "好" * n, "rejected": "no"} for n in (1, 5)])
+    common = {"save_dir": tmp_path, "init_from": "Instruct", "save_as": "Tuned", "device": "cpu", "log_interval": 1}
+    losses = []
+    for module, data in ((full_sft, chats), (trl_sft, chats), (dpo, pairs), (trl_dpo, pairs)):
+        module.main(module.Options(data_path=[data], **common))
+        (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("step 1/1")]
+        losses.append(float(line.split("loss ")[1].split()[0]))
+    assert losses == pytest.approx([losses[0], losses[0], 0.6931, 0.6931], abs=2e-3)
+
+
+@pytest.mark.parametrize(("needed", "made"), [(250, [500, 400, 300, 200]), (650, [500, 600, 700]), (1001, None)])
+def test_the_shortest_run_that_reaches_the_loss_counts(monkeypatch, needed, made):
+    def train(_, command):
+        options = parse(pretrain.Options, command[1:])
+        return time_to_loss.Run(options.max_steps, 0.0, needed / options.max_steps, [])
+
+    monkeypatch.setattr(time_to_loss, "_train", train)
+    best, runs = time_to_loss._shortest_run(Setting(peer_steps=1000), {"seed": 1, "data_path": "x"}, 1.0, 5)
+    assert [run.steps for run in runs] == (made or list(range(500, 1001, 100)))
+    assert (best and best.steps) == (made and needed + 50)
+
+
+def test_one_command_compares_a_step_and_prints_json(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(shapes.SHAPES, "4.6M", shapes.SHAPES["tiny"])
+    monkeypatch.setattr("benchmarks.steps.matmul_rate", lambda *_: 1e12)
+    speed.main(Setting(only="step", samples=2, batch_size=2, max_seq_len=16, json=True, output_dir=tmp_path))
+    printed = json.loads(capsys.readouterr().out)
+    assert printed == json.loads((tmp_path / "speed.json").read_bytes())
+    ours, theirs = printed["results"][0]["sides"].values()
+    assert len(ours["samples"]) == len(theirs["samples"]) == 2
+    assert theirs["gain"] == pytest.approx(ours["median"] / theirs["median"])
+
+
+@pytest.mark.parametrize(("only", "message"), [("sft", "needs data. Give --chats"), ("stpe", "no comparison 'stpe'")])
+def test_a_wrong_choice_is_named_before_anything_runs(only, message):
+    with pytest.raises(UserError, match=message):
+        speed.main(Setting(only=f"step,{only}"))
