@@ -1,5 +1,6 @@
 PYTHON ?= python3
 GPU_BATCH ?= 32
+BENCHMARK = $(PYTHON) -m benchmarks.speed --batch_size $(GPU_BATCH) $(if $(PEAK_TFLOPS),--peak_tflops $(PEAK_TFLOPS))
 BIN := .venv/bin
 FOR_USE := .venv/.installed
 FOR_TESTS := .venv/.installed-for-tests
@@ -23,9 +24,8 @@ install: $(FOR_USE)
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs CUDA, and this torch finds none")'
 	$(PYTHON) -m pytest -rs -m gpu tests/test_gpu.py tests/gpt_from_scratch/test_gradients.py
-	$(PYTHON) -m benchmarks.speed --only step_106m --compile on --batch_size $(GPU_BATCH) --max_seq_len 1024 \
-		$(if $(PEAK_TFLOPS),--peak_tflops $(PEAK_TFLOPS)) --output_dir out/benchmarks/compiled
-	$(PYTHON) -m benchmarks.speed --only step_moe,decode --batch_size $(GPU_BATCH) --samples 5
+	$(BENCHMARK) --only step_106m --compile on --max_seq_len 1024 --output_dir out/benchmarks/compiled
+	$(BENCHMARK) --only step_moe,decode --samples 5
 
 $(FOR_USE): pyproject.toml requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Xihe needs Python 3.11 or newer: make PYTHON=python3.11")'

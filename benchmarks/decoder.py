@@ -24,22 +24,23 @@ class Options(ModelOptions):
     device: str = option("auto", DEVICE_HELP)
 
 
-def ours(source: Checkpoint, device: torch.device) -> Callable[[], list[int]]:
-    model = source.load(XiheForCausalLM.from_state).to(device)
+def ours(source: Checkpoint, device_name: str) -> Callable[[], list[int]]:
+    model = source.load(XiheForCausalLM.from_state).to(choose_device(device_name))
     decoding = Decoding(decode_strategy="greedy", max_new_tokens=NEW_TOKENS)
     return lambda: generate(model, [PROMPT], decoding, stop_ids=())[0].tokens
 
 
-def peer(source: Checkpoint, device: torch.device) -> Callable[[], list[int]]:
-    from benchmarks.peers.models import llama_with_weights
+def peer(source: Checkpoint, device_name: str) -> Callable[[], list[int]]:
+    from benchmarks.peers.models import llama_with_weights, stock_device
 
+    device = stock_device(device_name)
     model, prompt = llama_with_weights(source, eos_token_id=None).to(device).eval(), torch.tensor([PROMPT]).to(device)
     return lambda: model.generate(prompt, do_sample=False, max_new_tokens=NEW_TOKENS)[0, len(PROMPT) :].tolist()
 
 
 def main(options: Options) -> None:
     source = Checkpoint.find(options.save_dir, options.model_name, None)
-    answer = (peer if options.peer else ours)(source, choose_device(options.device))
+    answer = (peer if options.peer else ours)(source, options.device)
     for number in range(1, options.answers + 1):
         log(f"step {number}  tokens {answer()}")
 

@@ -14,7 +14,7 @@ FLAGS: dict[str, Any] = {"init_from": "Instruct", "save_as": "Tuned", "val_ratio
 
 
 def _training_seconds(runner: Runner) -> float:
-    """From the data being ready to the last update. So imports are left out, and DPO's reference pass is in."""
+    """From the data being ready to the last update. So start-up is left out, and DPO's reference pass is in."""
     return runner.steps()[-1][0] - runner.found("^(Data):")[0][0]
 
 
@@ -25,8 +25,8 @@ def _compare(work: str, commands: dict[str, list[str]], setting: Setting, folder
     seconds = {who: [_training_seconds(runners[who]) for runners in rounds] for who in commands}
     memory = {who: [runners[who].peak_bytes / 1e6 for runners in rounds] for who in commands}
     updates = {who: f"{runner.steps()[-1][1]} updates" for who, runner in rounds[0].items()}
-    on_cpu = choose_device(setting.device).type == "cpu"
-    return [Figure(work, "s", seconds, updates), *[Figure(f"{work}, peak memory", "MB", memory)] * on_cpu]
+    known = choose_device(setting.device).type == "cpu" and all(memory[OURS])
+    return [Figure(work, "s", seconds, updates), *[Figure(f"{work}, peak memory", "MB", memory)] * known]
 
 
 def sft(setting: Setting, folder: Path) -> list[Figure]:
@@ -35,6 +35,7 @@ def sft(setting: Setting, folder: Path) -> list[Figure]:
         OURS: setting.ours("full_sft", **flags),
         "trl": setting.peer("full_sft", **flags),
         "trl, padded to 512": setting.peer("full_sft", **flags, pad_to_max=True),
+        "trl, grouped by length": setting.peer("full_sft", **flags, group_by_length=True),
     }
     return _compare("SFT epoch", commands, setting, folder)
 

@@ -6,6 +6,7 @@ docs/performance.md has the method.
 
 import json
 import os
+import signal
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
@@ -19,11 +20,15 @@ from benchmarks.figures import HEADER, Figure
 from benchmarks.setting import Setting
 from benchmarks.steps import start, step
 from benchmarks.time_to_loss import time_to_loss
+from dataset import load_data
 from xihe.cli import run
 from xihe.console import log
+from xihe.data.records import Kind
 from xihe.devices import choose_device, device_name
 from xihe.errors import UserError
 from xihe.files import write_json
+from xihe.preference.objective import PAIR_LENGTH
+from xihe.tokenizer import Tokenizer
 
 COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "step": partial(step, "4.6M"),
@@ -35,19 +40,26 @@ COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "start": start,
     "time_to_loss": time_to_loss,
 }
-DATA_FLAGS = {"sft": "chats", "dpo": "pairs", "time_to_loss": "text"}
+DATA: dict[str, tuple[str, Kind]] = {
+    "sft": ("chats", "chat"),
+    "dpo": ("pairs", "pair"),
+    "time_to_loss": ("text", "text"),
+}
 
 
 def chosen(setting: Setting) -> list[str]:
-    without_data = [name for name, flag in DATA_FLAGS.items() if not getattr(setting, flag)]
+    without_data = [name for name, (flag, _) in DATA.items() if not getattr(setting, flag)]
     names = setting.only.split(",") if setting.only else [name for name in COMPARISONS if name not in without_data]
     for name in names:
         if name not in COMPARISONS:
             raise UserError(f"there is no comparison {name!r}. Choose among {','.join(COMPARISONS)}")
         if name in without_data:
-            raise UserError(f"{name} needs data. Give --{DATA_FLAGS[name]}")
+            raise UserError(f"{name} needs data. Give --{DATA[name][0]}")
+        if name in DATA:  # so that a bad file is found now, and no timed run has to tokenize
+            flag, kind = DATA[name]
+            load_data(getattr(setting, flag), Tokenizer.load(), PAIR_LENGTH if kind == "pair" else 512, kind)
     for name in [] if setting.only else without_data:
-        log(f"Leaving out {name}, which needs --{DATA_FLAGS[name]}")
+        log(f"Leaving out {name}, which needs --{DATA[name][0]}")
     return names
 
 
@@ -58,7 +70,7 @@ def main(setting: Setting) -> None:
     for library in ["accelerate", *["trl"] * bool({"sft", "dpo"} & set(names))]:
         if not find_spec(library):
             raise ModuleNotFoundError(name=library)
-    machine = {"device": device_name(choose_device(setting.device)), "precision": str(setting.precision())[6:]}
+    machine = {"device": device_name(choose_device(setting.device)), "training precision": str(setting.precision())[6:]}
     machine |= {name: version(name) for name in ("torch", "transformers", "trl") if find_spec(name)}
     results: list[dict[str, object]] = []
     if not setting.json:
@@ -76,4 +88,5 @@ def main(setting: Setting) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no stopped process is left behind
     run(main, Setting)

@@ -34,12 +34,11 @@ def step(shape: str, setting: Setting, folder: Path) -> list[Figure]:
     flags |= {"batch_size": setting.batch_size, "max_seq_len": setting.max_seq_len, "compile": setting.compile}
     flags |= {"max_steps": steps, "log_interval": turn, "save_interval": steps}
     rate = matmul_rate(device, setting.precision())
-    runners = in_turns(
-        {
-            OURS: setting.ours("pretrain", **flags, optimizer="adamw"),
-            "transformers": setting.peer("pretrain", **flags),
-        }
-    )
+    commands = {OURS: setting.ours("pretrain", **flags, optimizer="adamw")}
+    commands["transformers"] = setting.peer("pretrain", **flags)
+    if shape == "4.6M" and device.type == "cpu":  # to show how much of the gain is the allocator's
+        commands["transformers, with Xihe's allocator"] = setting.peer("pretrain", **flags, keep_freed_memory=True)
+    runners = in_turns(commands)
     rate = max(rate, matmul_rate(device, setting.precision()))
     figure = Figure(f"Step, {shape}", "tokens/s", {}, details={"matmul_flops": rate})
     for who, runner in runners.items():
@@ -60,4 +59,5 @@ def start(setting: Setting, folder: Path) -> list[Figure]:
     _filled_the_cache, *rounds = (in_turns(commands) for _ in range(1 + setting.samples))
     samples = {who: [runners[who].steps()[0][0] for runners in rounds] for who in commands}
     later = median(samples[OURS]) - median(samples["torch alone"])
-    return [Figure("Start to first update", "s", samples, {OURS: f"{later:.2f} s after torch and an optimizer"})]
+    notes = {OURS: f"{later:.2f} s later", "torch alone": "the floor: importing torch and making an optimizer"}
+    return [Figure("Start to first update", "s", samples, notes)]

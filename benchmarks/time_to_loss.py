@@ -14,7 +14,6 @@ from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
 from benchmarks.shapes import SHAPES
 from benchmarks.turns import in_turns
-from xihe import ROOT
 from xihe.console import log
 from xihe.files import atomic_write
 
@@ -68,7 +67,6 @@ def plot(runs: dict[str, list[Run]], path: Path) -> None:
 
 def time_to_loss(setting: Setting, folder: Path) -> list[Figure]:
     flags = SHAPES["4.6M"] | {"data_path": setting.text, "save_dir": folder}
-    in_turns({"tokenize": [ROOT / "check_data.py", *(setting.text or []), "--max_seq_len", 512]})
 
     def peer(seed: int, rate: float) -> Run:
         command = setting.peer("pretrain", **flags, max_steps=setting.peer_steps, seed=seed, learning_rate=rate)
@@ -88,7 +86,7 @@ def time_to_loss(setting: Setting, folder: Path) -> list[Figure]:
     plot(runs, setting.output_dir / "time-to-loss.png")
 
     notes = {who: ", ".join(f"{run.val_loss:.3f} in {run.steps} updates" for run in runs[who]) for who in runs}
-    notes["transformers"] += f", at rate {best}"
+    notes["transformers"] += f", at rate {best}" + ", the edge of those tried" * (best != RATES[1])
     seconds = {who: [run.seconds for run in runs[who]] for who in runs}
     if len(runs[OURS]) < len(SEEDS):  # a median of the lucky seeds would flatter
         seconds[OURS], notes[OURS] = [], "not every seed reached the loss in as many updates as the peer's"

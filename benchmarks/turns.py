@@ -13,9 +13,17 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
+from pathlib import Path
 
 from xihe import ROOT
 from xihe.errors import UserError
+
+
+def _peak_bytes(pid: int) -> int:
+    """0 except on Linux. getrusage will not do, since a child starts from its parent's peak."""
+    status = Path(f"/proc/{pid}/status")
+    found = status.exists() and re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 class Runner:
@@ -41,11 +49,9 @@ class Runner:
             self.lines.append((self.clock, line.rstrip()))
             if line.startswith("step "):
                 os.kill(self.process.pid, signal.SIGSTOP)
+                self.peak_bytes = max(self.peak_bytes, _peak_bytes(self.process.pid))
                 return True
-        _, status, usage = os.wait4(self.process.pid, 0)
-        self.process.returncode = os.waitstatus_to_exitcode(status)
-        self.peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        if self.process.returncode:
+        if self.process.wait():
             raise UserError("\n".join([f"{' '.join(self.command)} failed:", *(line for _, line in self.lines[-12:])]))
         return False
 

@@ -3,19 +3,25 @@
 import shutil
 
 import pytest
+import torch
 
 import dpo
 from tests.support import (
     MOE,
+    TINY,
+    as_flags,
     assert_same_weights,
     column,
     interrupted,
     random_model,
     record,
+    run,
+    script,
     train,
     train_adapter,
     write_rows,
 )
+from xihe.checkpoint import Checkpoint
 from xihe.devices import choose_device
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
@@ -60,6 +66,15 @@ def test_an_interrupted_run_resumes(tmp_path, documents, dtype):
     assert_same_weights(resumed, train(tmp_path / "b", documents, **settings), tolerance=3e-3)  # sums vary in order
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(("parallel", "dtype"), [("ddp", "auto"), ("fsdp", "auto"), ("fsdp", "float16")])
+def test_two_gpus_follow_the_cpu(tmp_path, documents, parallel, dtype):
+    settings = TINY | MOE | LEARNING | {"model_name": "Tiny", "max_seq_len": 32, "log_interval": 1, "save_interval": 4}
+    flags = settings | {"save_dir": tmp_path / "a", "batch_size": 1, "parallel": parallel, "dtype": dtype}
+    run(script("pretrain.py", documents, *as_flags(flags), ranks=2))
+    assert_follows(Checkpoint(tmp_path / "a", "Tiny", "Base"), train(tmp_path / "b", documents, **settings))
+
+
 def test_qlora_follows_the_cpu(tmp_path, tuned, chats):
     found, expected = (
         train_adapter(shutil.copytree(tuned.save_dir, tmp_path / name), chats, "qlora", init_from="Base", **settings)
@@ -73,7 +88,7 @@ def test_dpo_starts_level_with_its_reference_and_moves(tmp_path, tuned):
     pairs = write_rows(tmp_path / "p.jsonl", [{"prompt": f"{n}?", "chosen": "好", "rejected": "no"} for n in range(8)])
     settings = {"device": str(GPU), "epochs": 4, "learning_rate": 1e-3, "log_interval": 1}
     dpo.main(dpo.Options(save_dir=folder, data_path=[pairs], **settings))
-    margins = column(tuned.find(folder, None, "DPO"), "margin")
+    margins = column(Checkpoint.find(folder, None, "DPO"), "margin")
     assert margins[0] == pytest.approx(0, abs=1e-3) and margins[-1] > 0.1
 
 

@@ -1,7 +1,7 @@
 """Align with trl's DPOTrainer, on our pairs. It scores the reference once, so it needs no second model either."""
 
 import datasets
-import trl
+from trl import DPOConfig
 
 from benchmarks.peers.models import llama_with_weights, stock_tokenizer
 from benchmarks.peers.trainer import arguments, train
@@ -17,8 +17,7 @@ def main(options: Options) -> None:
     model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
     pairs, _ = train_and_validation("pair", source.tokenizer(), options)
     rows = datasets.Dataset.from_list([as_trl_row(pairs, index) for index in range(len(pairs))])
-    settings = {"beta": options.beta, "precompute_ref_log_probs": True, "max_length": None, "pad_to_multiple_of": None}
-    args = trl.DPOConfig(**arguments(options), **settings)
+    args = arguments(DPOConfig, options, beta=options.beta, precompute_ref_log_probs=True, max_length=None)
     train(TokenizedDPOTrainer(model, args=args, train_dataset=rows, processing_class=tokenizer))
 
 

@@ -1,10 +1,11 @@
 """Fine-tune with trl's SFTTrainer, on our tokens and targets."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import datasets
 import numpy as np
-import trl
+from trl import SFTConfig, SFTTrainer
 
 import full_sft
 from benchmarks.peers.models import llama_with_weights, stock_tokenizer
@@ -18,6 +19,7 @@ from xihe.training.stage import find_source
 @dataclass(kw_only=True)
 class Options(full_sft.Options):
     pad_to_max: bool = option(False, "pad every sample to --max_seq_len, not to the longest of its batch")
+    group_by_length: bool = option(False, "put samples of like length in a batch, not random ones")
 
 
 def main(options: Options) -> None:
@@ -27,8 +29,10 @@ def main(options: Options) -> None:
     length = options.max_seq_len
     samples = [(tokens[:length], is_target[:length]) for tokens, is_target in map(data.__getitem__, range(len(data)))]
     rows = [{"input_ids": tokens, "labels": np.where(is_target, tokens, IGNORED)} for tokens, is_target in samples]
-    args = trl.SFTConfig(**arguments(options), pad_to_multiple_of=length if options.pad_to_max else None)
-    train(trl.SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer))
+    settings: dict[str, Any] = {"pad_to_multiple_of": length} if options.pad_to_max else {}
+    settings |= {"train_sampling_strategy": "group_by_length"} if options.group_by_length else {}
+    args = arguments(SFTConfig, options, **settings)
+    train(SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer))
 
 
 if __name__ == "__main__":

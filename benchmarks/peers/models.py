@@ -2,11 +2,19 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 from model import XiheConfig, XiheForCausalLM
 from xihe.checkpoint import Checkpoint
+from xihe.devices import choose_device
 from xihe.export.shells import choose_shell, shell_config, shell_tensors
+
+
+def stock_device(name: str) -> torch.device:
+    device = choose_device(name)
+    torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which choose_device changes
+    return device
 
 
 def new_model(shape: XiheConfig, context: int, **settings: Any) -> Any:

@@ -1,22 +1,29 @@
 """Pretrain Llama or Qwen2-MoE with transformers' Trainer, on our tokens and our validation set."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
+import pretrain
 from benchmarks.peers.models import new_model
 from benchmarks.peers.trainer import arguments, train
 from dataset import Dataset, train_and_validation
-from pretrain import Options, new_config
-from xihe.cli import run
+from xihe.allocator import keep_freed_memory
+from xihe.cli import option, run
 from xihe.console import log
 from xihe.devices import autocast
 from xihe.evaluation.loss import mean_loss
 from xihe.hf.as_native import AsNative
 from xihe.tokenizer import Tokenizer
 from xihe.training.objective import next_token_loss
+
+
+@dataclass(kw_only=True)
+class Options(pretrain.Options):
+    keep_freed_memory: bool = option(False, "tune the allocator as Xihe does")
 
 
 def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
@@ -27,13 +34,15 @@ def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
 
 
 def main(options: Options) -> None:
+    if options.keep_freed_memory:
+        keep_freed_memory()
     tokenizer = Tokenizer.load(options.tokenizer_path)
-    ours = new_config(options, tokenizer.vocab_size)
+    ours = pretrain.new_config(options, tokenizer.vocab_size)
     data, validation = train_and_validation("text", tokenizer, options)
     balance = {"output_router_logits": True, "router_aux_loss_coef": options.aux_loss_alpha} if ours.use_moe else {}
     transformers.set_seed(options.seed)
     model = new_model(ours, options.max_seq_len, use_cache=False, **balance)
-    args = transformers.TrainingArguments(**arguments(options))
+    args = arguments(transformers.TrainingArguments, options)
     train(transformers.Trainer(model, args, train_dataset=blocks(data, options.max_seq_len)))
     if len(validation):
         with autocast(model.device, torch.bfloat16 if args.bf16 else torch.float32):

@@ -1,18 +1,21 @@
 """What the peers share: the Trainer's settings, and a log line per update."""
 
+import os
 from typing import Any
 
 import transformers
 
+from benchmarks.peers.models import stock_device
 from xihe.console import log
-from xihe.devices import choose_device
+from xihe.hf.trainer import on_one_card
 from xihe.training.options import TrainOptions
 
 
-def arguments(options: TrainOptions) -> dict[str, Any]:
+def arguments(config: Any, options: TrainOptions, **more: Any) -> Any:
     """Fused AdamW, warm-up and linear decay. Nothing is saved or validated on the way, which favours the peer."""
-    device = choose_device(options.device)
-    return {
+    device = stock_device(options.device)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    settings = {
         "output_dir": str(options.save_dir / "peer"),
         "num_train_epochs": options.epochs,
         "max_steps": options.max_steps or -1,
@@ -33,6 +36,7 @@ def arguments(options: TrainOptions) -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
+    return on_one_card(config(**settings, **more))
 
 
 class _Log(transformers.TrainerCallback):
@@ -42,7 +46,6 @@ class _Log(transformers.TrainerCallback):
 
 
 def train(trainer: transformers.Trainer) -> None:
-    trainer.args._n_gpu = min(trainer.args.n_gpu, 1)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(_Log())
     trainer.train()

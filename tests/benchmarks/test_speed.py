@@ -34,6 +34,13 @@ def test_a_command_is_stopped_and_its_clock_stands_while_another_runs(tmp_path):
     assert runners["quick"].clock < runners["slow"].clock and len(runners["slow"].step_seconds(1)) == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_is_the_commands_own():
+    program = "import sys, time; b'x' * int(sys.argv[1]); print('step 1', flush=True); time.sleep(0.2)"
+    small, large = in_turns({"small": ["-c", program, 0], "large": ["-c", program, 10**8]}).values()
+    assert 0 < small.peak_bytes < 5e7 and large.peak_bytes - small.peak_bytes == pytest.approx(1e8, rel=0.1)
+
+
 def test_a_failing_side_is_reported_with_its_words():
     with pytest.raises(UserError, match="no such luck"):
         in_turns(
@@ -65,7 +72,8 @@ def test_the_peer_has_our_matrices(kind):
     assert len({sum(w.numel() for w in model.parameters() if w.ndim > 1) for model in (ours, theirs)}) == 1
 
 
-def test_trl_starts_from_our_loss_on_the_same_chats_and_pairs(tmp_path, chats, capsys):
+def test_trl_starts_from_our_loss_on_the_same_chats_and_pairs(tmp_path, chats, capsys, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")  # so that it is put back
     shapes.store_random_model(XiheConfig(**TINY), tmp_path)
     pairs = write_rows(tmp_path / "p.jsonl", [{"prompt": "1?", "chosen": "好" * n, "rejected": "no"} for n in (1, 5)])
     common = {"save_dir": tmp_path, "init_from": "Instruct", "save_as": "Tuned", "device": "cpu", "log_interval": 1}
@@ -95,12 +103,14 @@ def test_one_command_compares_a_step_and_prints_json(tmp_path, monkeypatch, caps
     speed.main(Setting(only="step", samples=2, batch_size=2, max_seq_len=16, json=True, output_dir=tmp_path))
     printed = json.loads(capsys.readouterr().out)
     assert printed == json.loads((tmp_path / "speed.json").read_bytes())
-    ours, theirs = printed["results"][0]["sides"].values()
+    ours, theirs, _ = printed["results"][0]["sides"].values()
     assert len(ours["samples"]) == len(theirs["samples"]) == 2
     assert theirs["gain"] == pytest.approx(ours["median"] / theirs["median"])
 
 
-@pytest.mark.parametrize(("only", "message"), [("sft", "needs data. Give --chats"), ("stpe", "no comparison 'stpe'")])
+@pytest.mark.parametrize(
+    ("only", "message"), [("sft", "needs data. Give --chats"), ("stpe", "no comparison 'stpe'"), ("dpo", "nope.json")]
+)
 def test_a_wrong_choice_is_named_before_anything_runs(only, message):
     with pytest.raises(UserError, match=message):
-        speed.main(Setting(only=f"step,{only}"))
+        speed.main(Setting(only=f"step,{only}", pairs=["nope.json"]))

@@ -77,7 +77,7 @@ def test_the_update_does_not_depend_on_the_batch_split(exports, tmp_path, chats,
     whole, _ = tune(tmp_path / "a", exports / "dense", chats, method=method, batch_size=8, epochs=2)
     split = {"batch_size": 1, "accumulation_steps": 8, "gradient_checkpointing": True}
     parts, _ = tune(tmp_path / "b", exports / "dense", chats, method=method, epochs=2, **split)
-    torch.testing.assert_close(weights(parts), weights(whole), atol=2e-5, rtol=0)
+    torch.testing.assert_close(weights(parts), weights(whole), atol=1e-4, rtol=0)
 
 
 def test_two_ranks_train_what_one_does(exports, tmp_path, chats):

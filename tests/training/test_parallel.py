@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -22,6 +23,7 @@ from tests.support import (
     assert_same_weights,
     environment,
     interrupted,
+    random_model,
     record,
     run,
     script,
@@ -32,8 +34,11 @@ from tests.support import (
 from xihe.checkpoint import Checkpoint
 from xihe.errors import UserError
 from xihe.training import loop
+from xihe.training.optim import Optimizer
+from xihe.training.options import TrainOptions
 from xihe.training.ranks import join_ranks
 from xihe.training.report import read_metrics
+from xihe.training.sharding import shard
 
 # 24 documents, 5 of them held out: an epoch is updates of 12 and 7 samples. So ranks differ in their number of
 # batches, both in the short update and in validation.
@@ -123,6 +128,22 @@ def test_the_later_stages_equal_one_process_under_fsdp(tmp_path, tuned, chats):
         assert_same_run(tmp_path / "one", tmp_path / "two", role, tuned.name)
 
 
+def test_an_fp16_overflow_in_one_ranks_slice_is_skipped_by_all(tmp_path):
+    run(script("tests/training/test_parallel.py", "overflow", tmp_path, ranks=2))
+    for rank in range(2):
+        assert json.loads((tmp_path / f"{rank}.json").read_bytes()) == [[False, 2048], [True, 2048]]
+
+
+def overflow_once(ranks):
+    shard(model := random_model().train(), ranks)
+    optimizer = Optimizer(model.named_parameters(), TrainOptions(data_path=[]), torch.device("cpu"), torch.float16)
+    for step in range(2):
+        optimizer.backward(model(torch.arange(12)).logits.square().mean())
+        if (step, ranks.rank) == (0, 1):
+            model.norm.weight.grad.to_local()[0] = math.inf
+        yield math.isfinite(optimizer.step(1e-2)), optimizer.scaler.get_scale()
+
+
 def test_a_run_resumes_on_other_numbers_of_ranks_sliced_or_whole(tmp_path, documents, alone):
     def leg(ranks, **settings):
         return [pretraining(tmp_path / kind, documents, ranks, kind, **settings) for kind in ("dense", "moe")]
@@ -170,5 +191,8 @@ def test_an_adapter_refuses_fsdp(tmp_path, chats):
 if __name__ == "__main__":
     with join_ranks(torch.device("cpu")) as joined:
         loop.join_ranks = lambda _: nullcontext(joined)  # one start-up for all the jobs
-        for each in json.loads(sys.argv[1]):
-            do(each)
+        if sys.argv[1] == "overflow":
+            Path(sys.argv[2], f"{joined.rank}.json").write_text(json.dumps(list(overflow_once(joined))))
+        else:
+            for each in json.loads(sys.argv[1]):
+                do(each)
