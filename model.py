@@ -69,10 +69,11 @@ def for_products(x: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
     """x @ weight.T. With few rows, as in decoding, the work is in reading the weights, and a CPU's BLAS leaves that
     to one core. Cut into slices, they are read by all."""
-    if training or not x.is_cpu or x.ndim != 2 or len(x) > 32:
+    if training or not x.is_cpu or x.ndim != 2 or x.size(0) > 32:
         return F.linear(x, weight)
-    slices = weight.unflatten(0, (math.gcd(len(weight), 16), -1))
-    return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).flatten(0, 1).T.contiguous()
+    outputs, inputs = weight.shape
+    slices = math.gcd(outputs, 16)
+    return torch.bmm(weight.view(slices, -1, inputs), x.T.expand(slices, -1, -1)).view(outputs, -1).T.contiguous()
 
 
 class Linear(nn.Linear):
@@ -180,6 +181,11 @@ class CachedPacking(Packing):
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
         keys, values = self.cache.keys[layer, self.span], self.cache.values[layer, self.span]
+        if len(q) == 1 and prefix is None:  # one stream's next token sees all: no rows to sort out, and no mask
+            keys[:, :, self.end - 1], values[:, :, self.end - 1] = k, v
+            keys, values = keys[:, :, : self.end], values[:, :, : self.end]
+            queries = q.view(1, keys.size(1), -1, q.size(2))  # [1, kv heads, the heads that share one, D]
+            return F.scaled_dot_product_attention(queries, keys, values).reshape(q.shape)
         keys[self.rows, :, self.positions] = k.to(keys.dtype)
         values[self.rows, :, self.positions] = v.to(values.dtype)
         queries = keys.new_zeros(len(keys), q.size(1), max(self.lengths), q.size(2))
@@ -198,18 +204,17 @@ class RMSNorm(nn.Module):
         return for_products(F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype))
 
 
-def rope_angles(positions: Tensor, config: XiheConfig) -> tuple[Tensor, Tensor]:
-    """cos and sin of each position's angles, [T, 1, D/2], in fp32."""
+def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """(cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]. The angles themselves need fp32."""
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
     angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
-    return angles.cos(), angles.sin()
+    cos, sin = for_products(angles.cos().to(dtype)), for_products(angles.sin().to(dtype))
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: turn the pair (x[i], x[i + D/2]) by the position's i-th angle."""
-    a, b = x.chunk(2, dim=-1)
-    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    """RoPE: turn the pair (a, b) = (x[i], x[i + D/2]) by the position's i-th angle, to (a cos - b sin, b cos + a sin)."""
+    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
 
 
 class Attention(nn.Module):
@@ -380,7 +385,7 @@ class XiheForCausalLM(nn.Module):
         if lengths is None:
             lengths = [shape[-1]] * (len(x) // shape[-1])
         packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
-        rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config)
+        rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config, x.dtype)
 
         balances = []
         for index, layer in enumerate(self.layers):
