@@ -1,6 +1,6 @@
 """The Xihe Transformer: Dense or mixture-of-experts, with a KV cache. This file needs only torch.
 
-Samples are never padded. Their tokens lie end to end, [tokens, hidden], through every layer, and
+Samples are not padded to one length. Their tokens lie end to end, [tokens, hidden], through every layer, and
 only attention regroups them by sample. Shapes below use T for all tokens, B for samples, L for a
 sample's length, H for heads, D for head size and E for experts.
 """
@@ -66,6 +66,11 @@ def for_products(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
+def spare_rows(x: Tensor, count: int, multiple: int) -> int:
+    """In half precision, a CPU builds and keeps a kernel for each new shape. A few rows of zeros cost less."""
+    return -count % multiple if x.is_cpu and torch.is_autocast_enabled("cpu") else 0
+
+
 def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
     """x @ weight.T. With few rows, as in decoding, the work is in reading the weights, and a CPU's BLAS leaves that
     to one core. Cut into slices, they are read by all."""
@@ -90,6 +95,9 @@ class Linear(nn.Linear):
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:
     """softmax(q k / sqrt(D)) v, written out. Each block of queries meets only the keys up to its own end."""
     batch, heads, length, size = q.shape
+    if spare := spare_rows(q, length, 32):  # they come last, so no real token sees them
+        q, k, v = (F.pad(x, (0, 0, 0, spare)) for x in (q, k, v))
+        return causal_attention(q, k, v, block)[:, :, :length]
     k, v = k.flatten(0, 1), v.flatten(0, 1)  # [B x kv heads, L, D]
     future = q.new_full((length, length), -math.inf).triu(1)
     outputs, end = [], 0
@@ -213,7 +221,7 @@ def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tu
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: turn the pair (a, b) = (x[i], x[i + D/2]) by the position's i-th angle, to (a cos - b sin, b cos + a sin)."""
+    """RoPE: the position's i-th angle turns (a, b) = (x[i], x[i + D/2]) to (a cos - b sin, b cos + a sin)."""
     return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
 
 
@@ -384,6 +392,9 @@ class XiheForCausalLM(nn.Module):
         shape, x = x.shape[:-1], x.flatten(0, -2)
         if lengths is None:
             lengths = [shape[-1]] * (len(x) // shape[-1])
+        samples, tokens = len(lengths), len(x)
+        if cache is None and (spare := spare_rows(x, tokens, 128)):  # one more sample, which is dropped below
+            x, lengths = F.pad(x, (0, 0, 0, spare)), [*lengths, spare]
         packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
         rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config, x.dtype)
 
@@ -394,9 +405,9 @@ class XiheForCausalLM(nn.Module):
             x, balance = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
             balances.append(balance)
 
-        x = x.unflatten(0, shape) if logits_at is None else x.index_select(0, logits_at)
+        x = x[:tokens].unflatten(0, shape) if logits_at is None else x.index_select(0, logits_at)
         logits = linear(self.norm(x), self.head_weight, self.training) if head else self.norm(x)
-        return Output(logits, torch.stack(balances).mean(dim=0) if self.config.use_moe else None)
+        return Output(logits, torch.stack(balances).mean(dim=0)[:samples] if self.config.use_moe else None)
 
     @property
     def head_weight(self) -> Tensor:

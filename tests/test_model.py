@@ -229,3 +229,17 @@ def test_the_product_for_decoding_is_the_plain_one(rows, outputs):
     torch.manual_seed(0)
     x, weight = torch.randn(rows, 12), torch.randn(outputs, 12)
     torch.testing.assert_close(linear(x, weight, training=False), x @ weight.T)
+
+
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+def test_spare_rows_change_no_output_and_no_gradient(monkeypatch, kind):
+    model, lengths = random_model(**kind).train(), [5, 140, 33]
+
+    def results():
+        logits, balance = model(torch.arange(sum(lengths)) % 96, lengths)
+        loss = logits.square().mean() + (0 if balance is None else balance.sum())
+        return logits, balance, torch.autograd.grad(loss, list(model.parameters()))
+
+    expected = results()
+    monkeypatch.setattr("model.spare_rows", lambda _, count, multiple: -count % multiple)  # in fp32, where it is exact
+    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)

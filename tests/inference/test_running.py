@@ -48,10 +48,13 @@ def test_a_pass_pays_only_for_the_rows_that_take_part(monkeypatch):
     batch, rows = RunningBatch(random_model(), []), [row([1, 2]) for _ in range(8)]
     for each in rows[:7]:
         batch.join(each)
-    shapes, attention = [], model_file.attention  # (rows, queries, keys)
-    monkeypatch.setattr(
-        model_file, "attention", lambda q, k, *rest: shapes.append((*q.shape[::2], k.size(2))) or attention(q, k, *rest)
-    )
+    shapes, attention = [], model_file.F.scaled_dot_product_attention
+
+    def watching(q, k, *rest, **settings):
+        shapes.append((len(q), q[0].numel() // batch.model.config.hidden_size, k.size(2)))  # rows, queries, keys
+        return attention(q, k, *rest, **settings)
+
+    monkeypatch.setattr(model_file.F, "scaled_dot_product_attention", watching)
     batch.join(row([1] * 40))
     batch.step()
     for each in batch.rows[1:]:
