@@ -20,11 +20,15 @@ def _training_seconds(runner: Runner) -> float:
 
 def _compare(work: str, commands: dict[str, list[str]], setting: Setting, folder: Path) -> list[Figure]:
     store_random_model(XiheConfig(**SHAPES["4.6M"]), folder)
-    # A new cache each time, or Xihe would find the reference's scores in it.
-    rounds = [in_turns(commands, XIHE_CACHE_DIR=str(folder / f"cache-{n}")) for n in range(setting.repeats)]
-    seconds = {who: [_training_seconds(runners[who]) for runners in rounds] for who in commands}
-    memory = {who: [runners[who].peak_bytes / 1e6 for runners in rounds] for who in commands}
-    updates = {who: f"{runner.steps()[-1][1]} updates" for who, runner in rounds[0].items()}
+    runs: dict[str, list[Runner]] = {who: [] for who in commands}
+    # One peer at a time, since each may take many GB. And a new cache, or Xihe would find the reference's scores in it.
+    for number, peer in enumerate([who for who in commands if who != OURS] * setting.repeats):
+        pair = {who: commands[who] for who in (OURS, peer)}
+        for who, runner in in_turns(pair, XIHE_CACHE_DIR=str(folder / f"cache-{number}")).items():
+            runs[who].append(runner)
+    seconds = {who: [_training_seconds(runner) for runner in runs[who]] for who in runs}
+    memory = {who: [runner.peak_bytes / 1e6 for runner in runs[who]] for who in runs}
+    updates = {who: f"{runs[who][0].steps()[-1][1]} updates" for who in runs}
     known = choose_device(setting.device).type == "cpu" and all(memory[OURS])
     return [Figure(work, "s", seconds, updates), *[Figure(f"{work}, peak memory", "MB", memory)] * known]
 

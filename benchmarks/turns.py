@@ -51,8 +51,9 @@ class Runner:
                 os.kill(self.process.pid, signal.SIGSTOP)
                 self.peak_bytes = max(self.peak_bytes, _peak_bytes(self.process.pid))
                 return True
-        if self.process.wait():
-            raise UserError("\n".join([f"{' '.join(self.command)} failed:", *(line for _, line in self.lines[-12:])]))
+        if code := self.process.wait():
+            end = "was killed, as happens when memory runs out" if code == -signal.SIGKILL else f"ended with {code}"
+            raise UserError("\n".join([f"{' '.join(self.command)} {end}:", *(line for _, line in self.lines[-12:])]))
         return False
 
     def end(self) -> None:
