@@ -112,8 +112,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tenso
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
     """All [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
-    if mask is None and prefix is None and q.is_cpu and q.size(2) <= 1024:
-        return causal_attention(q, k, v)  # faster than the CPU's fused kernel, but its memory grows with L x L
+    if mask is None and prefix is None and q.is_cpu and 64 < q.size(2) <= 1024:
+        return causal_attention(q, k, v)  # at these lengths it beats the fused kernel; its memory grows with L x L
     if prefix is not None:
         if mask is None:
             mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
