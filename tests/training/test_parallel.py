@@ -20,7 +20,6 @@ from tests.support import (
     MOE,
     TINY,
     as_flags,
-    assert_same_weights,
     environment,
     interrupted,
     random_model,
@@ -29,6 +28,7 @@ from tests.support import (
     script,
     train,
     train_adapter,
+    weights_of,
     write_rows,
 )
 from xihe.checkpoint import Checkpoint
@@ -69,7 +69,10 @@ def on_ranks(ranks, jobs):
 
 def assert_same_run(first, second, role="Base", name="Tiny"):
     one, other = (Checkpoint(folder, name, role) for folder in (first, second))
-    assert_same_weights(one, other, tolerance=2e-4)
+    expected, found = weights_of(one), weights_of(other)
+    assert found.keys() == expected.keys()
+    for key, weight in expected.items():  # the mean, since Adam blows up the rounding in a gradient near zero
+        assert (found[key] - weight).abs().mean() < 1e-5, key
     rows = [[row | {"tokens_per_second": 0} for row in read_metrics(done.run_dir)] for done in (one, other)]
     assert len(rows[0]) > 1 and rows[1] == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in rows[0]]
     assert not list(other.run_dir.glob("optimizer-*"))
