@@ -58,7 +58,7 @@ def test_a_gain_is_above_one_when_xihe_is_better_in_a_time_or_a_rate():
 
 
 def test_the_arithmetic_is_what_torch_counts_less_the_hidden_half_of_attention():
-    model, length = random_model().train(), 64
+    model, length = random_model().train(), 96  # one block of the written-out attention, which torch can count
     with FlopCounterMode(display=False) as counter:
         model(torch.arange(length)).logits.sum().backward()
     hidden_half = 6 * TINY["num_hidden_layers"] * TINY["hidden_size"] * length
