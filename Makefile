@@ -24,7 +24,7 @@ install: $(FOR_USE)
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs CUDA, and this torch finds none")'
 	$(PYTHON) -m pytest -rs -m gpu tests/test_gpu.py tests/gpt_from_scratch/test_gradients.py
-	$(BENCHMARK) --only step_106m --compile on --max_seq_len 1024 --output_dir out/benchmarks/compiled
+	$(BENCHMARK) --only step_106m --compile on --max_seq_len 1024 --output_path out/benchmarks/compiled
 	$(BENCHMARK) --only step_moe,decode --samples 5
 
 $(FOR_USE): pyproject.toml requirements.txt constraints.txt

@@ -9,12 +9,13 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from dataset import Dataset, Pairs, load_data
-from xihe.batch import Sample
-from xihe.cli import option, run
-from xihe.console import printable
+from xihe.base.cli import run
+from xihe.base.console import printable
+from xihe.base.flags import option
+from xihe.data.batch import Sample
 from xihe.data.options import DataOptions
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
+from xihe.dataset import Dataset, Pairs, load_data
 
 
 @dataclass(kw_only=True)
@@ -65,13 +66,14 @@ def print_sample(sample: Sample, tokenizer: Tokenizer, file: TextIO) -> None:
     print(text + (off if inside else ""), file=file)
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> dict[str, Any]:
     tokenizer = Tokenizer.load(options.tokenizer_path)
     data = load_data(options.data_path, tokenizer, options.max_seq_len, skip_bad_rows=options.skip_bad_rows)
+    facts = statistics(data)
     if options.json:
-        print(json.dumps(statistics(data)))
+        print(json.dumps(facts))
     else:
-        print_report(statistics(data), options.max_seq_len)
+        print_report(facts, options.max_seq_len)
     file = sys.stderr if options.json else sys.stdout
     sides = {" chosen": data.chosen, " rejected": data.rejected} if isinstance(data, Pairs) else {"": data}
     for index in range(min(options.show, len(data))):
@@ -81,6 +83,7 @@ def main(options: Options) -> None:
                 file=file,
             )
             print_sample(side[index], tokenizer, file)
+    return facts
 
 
 if __name__ == "__main__":

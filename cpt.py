@@ -2,26 +2,28 @@
 
 from dataclasses import dataclass
 
-from dataset import train_and_validation
-from model import XiheForCausalLM
-from xihe.cli import option, run
+from xihe.base.cli import run
+from xihe.base.flags import option
+from xihe.dataset import train_and_validation
 from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
 from xihe.training.options import FinetuneOptions
-from xihe.training.stage import find_start
+from xihe.training.run import RunResult
+from xihe.training.stage import find_stage
+from xihe.training.updates import DatasetUpdates
 
 
 @dataclass(kw_only=True)
 class Options(FinetuneOptions):
     save_as: str = option("CPT", "role to write")
-    learning_rate: float = option(3e-4, "the peak rate", above=0)
+    learning_rate: float = option(3e-4, "peak learning rate", above=0)
 
 
-def main(options: Options) -> None:
-    source, stage = find_start(options, options.save_as)
-    model = source.load(XiheForCausalLM.from_state, dropout=options.dropout, rope_theta=options.rope_theta)
+def main(options: Options) -> RunResult:
+    start, stage = find_stage(options, options.save_as)
+    model = start.load(options.dropout, options.rope_theta)
     train, validation = train_and_validation("text", stage.tokenizer, options)
-    fit(model, train, validation, next_token_loss, options, stage)
+    return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,29 @@
 """From tokenized records to samples, targets and batches.
 
 A sample is a span of n + 1 tokens: the model reads the first n and predicts the last n.
-xihe/data/chatml.py says which tokens are targets, and xihe/batch.py lays samples end to end.
+xihe/data/chatml.py says which tokens are targets, and xihe/data/batch.py packs samples end to end.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self, overload
 
 import numpy as np
 import torch
 
-from xihe.batch import Batch, PairBatch, Sample
-from xihe.console import log
+from xihe.base.console import log
+from xihe.base.errors import UserError
+from xihe.base.files import file_fingerprint, fingerprint
+from xihe.data.batch import Batch, PairBatch, Sample
 from xihe.data.cache import TokenFile, digest
 from xihe.data.mixing import mix, weighted_sources
+from xihe.data.options import SplitOptions
 from xihe.data.records import Kind
 from xihe.data.sources import find_files
 from xihe.data.split import hold_out
-from xihe.errors import UserError
-from xihe.evaluation.seen import record_hashes
-from xihe.files import file_fingerprint, fingerprint
-from xihe.tokenizer import AnyTokenizer
-from xihe.training.options import RunOptions
+from xihe.data.tokenizer import AnyTokenizer
 
 SAMPLE = np.dtype(
     [
@@ -95,21 +94,22 @@ class Dataset:
         return file, int(np.searchsorted(self.files[file].records["start"], self.samples["start"][index], "right")) - 1
 
     def hashes(self) -> np.ndarray:
-        """Of each record that a sample comes from, and of each such chat's opening question."""
+        """A hash of each record that a sample comes from, and of each such chat's opening question."""
         found = [] if self.kind == "text" else [self.samples["origin"]]
         for number, file in enumerate(self.files):
             starts = self.samples["start"][self.file_of == number]
-            found.append(record_hashes(file)[np.searchsorted(file.records["start"], starts, "right") - 1])
+            found.append(file.record_hashes()[np.searchsorted(file.records["start"], starts, "right") - 1])
         return np.concatenate(found)
 
     def batch(self, indices: Sequence[int]) -> Batch:
         # Sorted by length, so that samples of equal length share one attention call.
         return Batch.pack(sorted((self[index] for index in indices), key=lambda sample: len(sample[0])))
 
-    def count(self, indices: Sequence[int]) -> int:
+    def num_targets(self, indices: Sequence[int]) -> int:
+        """What these samples' summed loss is divided by. Every rank knows it without reading them."""
         return int(self.samples["targets"][list(indices)].sum())
 
-    def select(self, mask: np.ndarray | slice) -> "Dataset":
+    def select(self, mask: np.ndarray | slice) -> Self:
         return replace(self, samples=self.samples[mask], file_of=self.file_of[mask])
 
     @cached_property
@@ -117,6 +117,7 @@ class Dataset:
         return fingerprint(digest(self.samples["digest"].tobytes()))
 
     def summary(self) -> dict[str, Any]:
+        """Counts, and a fingerprint of exactly what would be trained on."""
         return {
             "kind": self.kind,
             "rows": sum(len(file.records) for file in self.files),
@@ -181,7 +182,8 @@ class Pairs:
         answer_lengths = [int(is_target.sum()) for _, is_target in samples]
         return PairBatch.pack(samples, answer_lengths=answer_lengths, reference=self.reference[:, list(indices)])
 
-    def count(self, indices: Sequence[int]) -> int:
+    def num_targets(self, indices: Sequence[int]) -> int:
+        """A pair's loss is one term, however long its answers are."""
         return len(indices)
 
     def select(self, mask: np.ndarray) -> "Pairs":
@@ -207,8 +209,8 @@ def load_data(
     max_seq_len: int,
     kind: Kind | None = None,
     skip_bad_rows: bool = False,
-) -> Any:
-    """A Dataset or Pairs, as the files hold. They must all be of one kind, and of `kind` if that is given."""
+) -> Dataset | Pairs:
+    """Documents, chats or pairs, as the files hold. They must all be of one kind, and of `kind` if that is given."""
     files = [TokenFile(path, tokenizer, skip_bad_rows) for path in find_files(paths)]
     everything = Dataset.cut(_common_kind(files, kind), files, max_seq_len)
     usable = everything.samples["targets"] > 0
@@ -243,10 +245,20 @@ def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
     return wanted
 
 
-def train_and_validation(kind: Kind, tokenizer: AnyTokenizer, options: RunOptions) -> tuple[Any, Any]:
+@overload
+def train_and_validation(
+    kind: Literal["text", "chat"], tokenizer: AnyTokenizer, options: SplitOptions
+) -> tuple[Dataset, Dataset]: ...
+@overload
+def train_and_validation(
+    kind: Literal["pair"], tokenizer: AnyTokenizer, options: SplitOptions
+) -> tuple[Pairs, Pairs]: ...
+def train_and_validation(
+    kind: Kind, tokenizer: AnyTokenizer, options: SplitOptions
+) -> tuple[Dataset | Pairs, Dataset | Pairs]:
     """A stage's data. The validation set may be empty."""
 
-    def load(paths: list[str], label: str) -> Any:
+    def load(paths: list[str], label: str) -> Dataset | Pairs:
         data = load_data(paths, tokenizer, options.max_seq_len, kind, options.skip_bad_rows)
         log(f"{label}: {data.describe()}")
         return data

@@ -8,9 +8,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from xihe.batch import in_batches
-from xihe.cli import REQUIRED, option, run
-from xihe.console import log, progress_bar
+from xihe.base.cli import run
+from xihe.base.console import log, progress_bar
+from xihe.base.devices import DEVICE_HELP, choose_device, choose_dtype
+from xihe.base.errors import UserError
+from xihe.base.files import fingerprint
+from xihe.base.flags import REQUIRED, option
+from xihe.data.batch import in_batches
 from xihe.data.formats import format_of
 from xihe.data.journal import Journal
 from xihe.data.options import DataOptions
@@ -18,12 +22,10 @@ from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Chat, Turn
 from xihe.data.sources import find_files
-from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
-from xihe.errors import UserError
-from xihe.files import fingerprint
+from xihe.data.tokenizer import AnyTokenizer
+from xihe.hf.wrapper import HFModel
 from xihe.inference.generate import Reply, decode_steps
 from xihe.inference.sampling import Decoding, GreedyByDefault
-from xihe.tokenizer import AnyTokenizer
 
 Question = Sequence[Turn]  # a chat without its last answer
 SORTED_TOGETHER = 64  # batches. More would save little padding, and hold more questions in memory
@@ -33,8 +35,8 @@ SORTED_TOGETHER = 64  # batches. More would save little padding, and hold more q
 class Options(GreedyByDefault, DataOptions):
     teacher_path: str = option(REQUIRED, "the teacher: a folder or hub name")
     teacher_4bit: bool = option(False, "load the teacher in 4 bits, with bitsandbytes")
-    out_path: Path = option(Path("data/sft_distilled.jsonl"), "JSONL file to write, or to continue")
-    num_samples: int | None = option(None, "ask only the first N distinct questions (default: all)", at_least=1)
+    output_path: Path = option(Path("data/sft_distilled.jsonl"), "JSONL file to write or continue", alias="out_path")
+    max_samples: int | None = option(None, "ask only the first N distinct questions", alias="num_samples", at_least=1)
     batch_size: int = option(8, "questions per batch", at_least=1)
     device: str = option("auto", DEVICE_HELP)
 
@@ -51,7 +53,7 @@ def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, 
     def distinct() -> Iterator[tuple[str, Question]]:
         seen = set()
         for path in find_files(options.data_path):
-            if path.resolve() != options.out_path.resolve():  # it may lie in a folder that was named
+            if path.resolve() != options.output_path.resolve():  # it may lie in a folder that was named
                 skipped, parse_row = Skipped(), partial(parse, by_line=format_of(path) == "text")
                 parsed = read_records(path, parse_row, skipped if options.skip_bad_rows else None, PROMPT_LAYOUTS)
                 for question in chain.from_iterable(parsed):
@@ -60,10 +62,10 @@ def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, 
                         yield key, question
                 skipped.report(path)
 
-    return islice(distinct(), options.num_samples)
+    return islice(distinct(), options.max_samples)
 
 
-def answers(model: Any, tokenizer: AnyTokenizer, asked: Iterator[Question], options: Options) -> Iterator[Any]:
+def answers(model: HFModel, tokenizer: AnyTokenizer, asked: Iterator[Question], options: Options) -> Iterator[Any]:
     """Yield (question, answer, outcome) as each one finishes."""
     while group := list(islice(asked, SORTED_TOGETHER * options.batch_size)):
         waiting = sorted(
@@ -79,11 +81,11 @@ def answers(model: Any, tokenizer: AnyTokenizer, asked: Iterator[Question], opti
                 batch = [entry for entry in batch if not entry[0].finish]
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> Path:
     from xihe.hf.folder import short_name
-    from xihe.hf.models import ForeignDecoder, load_model, load_tokenizer
+    from xihe.hf.models import load_model, load_tokenizer
 
-    path, device = options.out_path, choose_device(options.device)
+    path, device = options.output_path, choose_device(options.device)
     tokenizer, mark = load_tokenizer(options.teacher_path), {"teacher": short_name(options.teacher_path)}
     kept, notes = Journal.with_notes(path, mark)
     # A question that failed is asked again only with other settings, which might give another answer.
@@ -101,7 +103,7 @@ def main(options: Options) -> None:
         if new := counts.pop("new", 0):
             log(f"Asking {new:,} questions; {counts.total():,} were asked before")
             dtype = choose_dtype("auto", device)
-            model = ForeignDecoder(load_model(options.teacher_path, device, dtype, options.teacher_4bit))
+            model = HFModel(load_model(options.teacher_path, device, dtype, options.teacher_4bit).eval())
             asked = (question for key, question in questions(options, tokenizer) if key not in outcomes)
             for question, text, outcome in progress_bar(iterable=answers(model, tokenizer, asked, options), total=new):
                 counts[outcome] += 1
@@ -117,6 +119,7 @@ def main(options: Options) -> None:
     if not counts["kept"]:
         raise UserError(f"no answer was kept ({failures}). Try another --max_new_tokens")
     print(f"{path} holds answers to {counts['kept']:,} of these {counts.total():,} questions. Left out: {failures}")
+    return path
 
 
 if __name__ == "__main__":

@@ -1,44 +1,44 @@
 """Align a chat model with preference pairs, by DPO."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
-from dataset import train_and_validation
-from model import XiheForCausalLM
-from xihe.cli import option, run
-from xihe.console import log
-from xihe.files import file_fingerprint
-from xihe.preference.objective import PAIR_LENGTH, Preference
-from xihe.preference.scores import set_reference
-from xihe.selection import AdapterChoice
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.files import file_fingerprint
+from xihe.base.flags import option
+from xihe.dataset import train_and_validation
+from xihe.objectives.dpo import DPO, PAIR_LENGTH, PairUpdates
+from xihe.store.find import AdapterChoice
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
-from xihe.training.stage import find_start
+from xihe.training.run import RunResult
+from xihe.training.stage import find_stage
 
 
 @dataclass(kw_only=True)
-class Options(Preference, AdapterChoice, FinetuneOptions):
+class Options(DPO, AdapterChoice, FinetuneOptions):
+    may_change_on_resume = FinetuneOptions.may_change_on_resume | {"peft_method", "adapter_name", "adapter_path"}
+
     init_from: str = option("", "role to start from, which is also the reference (default: Instruct, or the adapter's)")
     save_as: str = option("DPO", "role to write")
     max_seq_len: int = option(PAIR_LENGTH, "tokens per chat; longer pairs are dropped", at_least=1, at_most=32768)
-    learning_rate: float = option(1e-5, "the peak rate", above=0)
+    learning_rate: float = option(1e-5, "peak learning rate", above=0)
 
 
-def main(options: Options) -> None:
-    adapter, build = options.adapter(options.init_from or None), XiheForCausalLM.from_state
-    start = replace(options, model_name=adapter.base.name, init_from=adapter.base.role) if adapter else options
-    source, stage = find_start(replace(start, init_from=start.init_from or "Instruct"), options.save_as)
+def main(options: Options) -> RunResult:
+    adapter = options.find_adapter(options.init_from or None)
+    name, role = (adapter.base.name, adapter.base.role) if adapter else (options.model_name, options.init_from)
+    start, stage = find_stage(replace(options, model_name=name, init_from=role or "Instruct"), options.save_as)
     if options.dropout:
         log("DPO trains without dropout, which would make the model differ from its own reference.")
     if adapter:
-        adapter.base = source
-        config, weights = adapter.merged(build)
-        model = build(config | {"rope_theta": options.rope_theta or config["rope_theta"]}, weights)
-        stage = replace(stage, inputs={"adapter": file_fingerprint(adapter.path)})
+        adapter.base = start
+        model = adapter.merged(options.rope_theta)
+        stage = replace(stage, previous_run=adapter.run_dir, inputs={"adapter": file_fingerprint(adapter.weights_path)})
     else:
-        model = source.load(build, dropout=0.0, rope_theta=options.rope_theta)
+        model = start.load(rope_theta=options.rope_theta)
     train, validation = train_and_validation("pair", stage.tokenizer, options)
-    fit(model, train, validation, options.loss, options, stage, partial(set_reference, model, train, validation))
+    return fit(model, PairUpdates(train, validation, options), options.loss, options, stage)
 
 
 if __name__ == "__main__":

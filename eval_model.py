@@ -1,32 +1,32 @@
 """Compare roles and adapters on documents, chats, preference pairs, multiple choice and fixed prompts."""
 
 import json
+from typing import Any
 
-from dataset import load_data
-from model import XiheForCausalLM
-from xihe.cli import run
-from xihe.console import log, printable
+from xihe.base.cli import run
+from xihe.base.console import log, printable
 from xihe.evaluation.comparison import compare
 from xihe.evaluation.entries import read_tasks
-from xihe.evaluation.models import choose_models
 from xihe.evaluation.options import EvalOptions as Options
+from xihe.evaluation.options import choose_models
 from xihe.evaluation.page import check_report_path, write_report
 from xihe.evaluation.table import as_text
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> dict[str, Any]:
     if options.report:
         check_report_path(options.report)
     models, reference = choose_models(options)
     # The samples are cut once, to a length that every model knows, so that all are scored on the same ones.
     length = min(saved.facts().max_seq_len for saved in models)
-    tasks = read_tasks(options, models[0].tokenizer(), length, load_data)
+    tasks = read_tasks(options, models[0].tokenizer(), length)
 
-    comparison = compare(models, reference, tasks, XiheForCausalLM.from_state, options)
+    comparison = compare(models, reference, tasks, options)
     print(printable(json.dumps(comparison.as_json(), ensure_ascii=False) if options.json else as_text(comparison)))
     if options.report:
         write_report(options.report, comparison)
         log(f"Wrote {options.report}")
+    return comparison.as_json()
 
 
 if __name__ == "__main__":

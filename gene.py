@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xihe.cli import option, run
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.flags import option
 from xihe.data.textfile import open_text
-from xihe.errors import UserError
 from xihe.synthesis.collect import Request, collect
 from xihe.synthesis.server import ServerOptions
 
@@ -59,8 +60,9 @@ def requests(topics: list[str], options: Options) -> Iterator[Request]:
             yield Request(prompt, topic, pairs, one_chat)
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> Path:
     collect(requests(read_topics(options), options), options.output_path, options)
+    return options.output_path
 
 
 if __name__ == "__main__":

@@ -1,15 +1,20 @@
 """The Xihe Transformer: Dense or mixture-of-experts, with a KV cache. This file needs only torch.
 
-Samples are not padded to one length. Their tokens lie end to end, [tokens, hidden], through every layer, and
-only attention regroups them by sample. Shapes below use T for all tokens, B for samples, L for a
-sample's length, H for heads, D for head size and E for experts.
+It reads top to bottom: config, norm, RoPE, attention, MLP, MoE, block, model, KV cache. The kernels that depend
+on the device come last, and change only the speed.
+
+Samples are packed, not padded to one length: their tokens lie end to end, [tokens, hidden], through every layer,
+and only attention regroups them by sample. Shapes below use T for all tokens, B for samples, L for a sample's
+length, H for heads, D for head size and E for experts.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -53,78 +58,60 @@ class XiheConfig:
         if self.use_moe and self.num_experts_per_topk > self.num_routed_experts:
             raise ValueError(f"num_experts_per_topk cannot exceed num_routed_experts ({self.num_routed_experts})")
         if self.use_moe and (hidden % 8 or self.intermediate_size % 8):
-            raise ValueError("grouped expert products need hidden_size and intermediate_size in multiples of 8")
+            raise ValueError("the experts' grouped_mm needs hidden_size and intermediate_size in multiples of 8")
 
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
 
-def for_products(x: Tensor) -> Tensor:
-    """x in the precision of matrix products: the cast that autocast would repeat for each, or forget."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
-
-def spare_rows(x: Tensor, count: int, multiple: int) -> int:
-    """In half precision, a CPU builds and keeps a kernel for each new shape. A few rows of zeros cost less."""
-    return -count % multiple if x.is_cpu and torch.is_autocast_enabled("cpu") else 0
-
-
-def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
-    """x @ weight.T. With few rows, as in decoding, the work is in reading the weights, and a CPU's BLAS leaves that
-    to one core. Cut into slices, they are read by all."""
-    if training or not x.is_cpu or x.ndim != 2 or x.size(0) > 32:
-        return F.linear(x, weight)
-    outputs, inputs = weight.shape
-    slices = math.gcd(outputs, 16)
-    return torch.bmm(weight.view(slices, -1, inputs), x.T.expand(slices, -1, -1)).view(outputs, -1).T.contiguous()
-
-
-class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__(in_features, out_features, bias=False)
-
-    def reset_parameters(self) -> None:
-        """The model initialises all its weights itself."""
+class RMSNorm(nn.Module):
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.eps = config.rms_norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.training)
+        return to_autocast_dtype(F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype))
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:
-    """softmax(q k / sqrt(D)) v, written out. Each block of queries meets only the keys up to its own end."""
-    batch, heads, length, size = q.shape
-    if spare := spare_rows(q, length, 32):  # they come last, so no real token sees them
-        q, k, v = (F.pad(x, (0, 0, 0, spare)) for x in (q, k, v))
-        return causal_attention(q, k, v, block)[:, :, :length]
-    k, v = k.flatten(0, 1), v.flatten(0, 1)  # [B x kv heads, L, D]
-    future = q.new_full((length, length), -math.inf).triu(1)
-    outputs, end = [], 0
-    for queries in q.split(block, dim=2):
-        start, end = end, end + queries.size(2)
-        queries = queries.reshape(len(k), -1, size)  # the heads that share keys lie end to end
-        mask = future[start:end, :end].repeat(batch * heads // len(k), 1)
-        scores = torch.baddbmm(mask, queries, k[:, :end].mT, alpha=size**-0.5)
-        outputs.append((scores.softmax(dim=-1) @ v[:, :end]).view(batch, heads, -1, size))
-    return torch.cat(outputs, dim=2)
+def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """(cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]. The angles themselves need fp32."""
+    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
+    angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
+    cos, sin = to_autocast_dtype(angles.cos().to(dtype)), to_autocast_dtype(angles.sin().to(dtype))
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
-    """All [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
-    if mask is None and prefix is None and q.is_cpu and 64 < q.size(2) <= 1024:
-        return causal_attention(q, k, v)  # at these lengths it beats the fused kernel; its memory grows with L x L
-    if prefix is not None:
-        if mask is None:
-            mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
-        mask = F.pad(mask, (prefix.size(2), 0), value=True)
-        prefix_k, prefix_v = prefix.to(k.dtype).unsqueeze(1).expand(-1, len(k), -1, -1, -1)
-        k, v = torch.cat([prefix_k, k], dim=2), torch.cat([prefix_v, v], dim=2)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: the position's i-th angle turns (a, b) = (x[i], x[i + D/2]) to (a cos - b sin, b cos + a sin)."""
+    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
+
+
+class Attention(nn.Module):
+    """Causal grouped-query attention: several query heads share each head of keys and values."""
+
+    def __init__(self, config: XiheConfig, layer: int) -> None:
+        super().__init__()
+        hidden, kv_size = config.hidden_size, config.num_key_value_heads * config.head_dim
+        self.layer, self.head_dim = layer, config.head_dim
+        self.q_proj = Linear(hidden, hidden)
+        self.k_proj = Linear(hidden, kv_size)
+        self.v_proj = Linear(hidden, kv_size)
+        self.o_proj = Linear(hidden, hidden)
+
+    def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], packing: Packing, prefix: Tensor | None) -> Tensor:
+        q, k, v = self.qkv(x, *rope)  # [T, H, D], with fewer heads in k and v
+        y = packing.attend(self.layer, q, k, v, prefix)  # softmax(q k / sqrt(D)) v, within each sample
+        return self.o_proj(y.flatten(1))
+
+    def qkv(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
 class Packing:
-    """Where each of the T tokens belongs. Attention stays inside a sample."""
+    """Which sample each of the T tokens is in, and at what position. Attention stays inside a sample."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths = lengths
@@ -135,7 +122,7 @@ class Packing:
         self.positions = (torch.arange(len(sample)) - (sizes.cumsum(0) - sizes)[sample]).to(device)  # [T]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
-        """[T, H, D] in and out. Neighbours of equal length share one call."""
+        """[T, H, D] in and out. Neighbouring samples of equal length share one call. `layer` is for a KV cache."""
         runs = [(len(list(run)), length) for length, run in groupby(self.lengths)]
         sizes = [count * length for count, length in runs]
         outputs = []
@@ -143,6 +130,215 @@ class Packing:
             q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
             outputs.append(attention(q, k, v, None, prefix).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
+    """q, k and v are [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
+    if mask is None and prefix is None and q.is_cpu and 64 < q.size(2) <= 1024:
+        return blockwise_attention(q, k, v)  # faster than SDPA at these lengths; its memory grows with L x L
+    if prefix is not None:
+        if mask is None:
+            mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
+        mask = F.pad(mask, (prefix.size(2), 0), value=True)
+        prefix_k, prefix_v = prefix.to(k.dtype).unsqueeze(1).expand(-1, len(k), -1, -1, -1)
+        k, v = torch.cat([prefix_k, k], dim=2), torch.cat([prefix_v, v], dim=2)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+
+
+class MLP(nn.Module):
+    """SwiGLU."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = Linear(hidden, width)
+        self.up_proj = Linear(hidden, width)
+        self.down_proj = Linear(width, hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class GroupedLinear(nn.Module):
+    """One matrix per expert, applied to rows sorted by expert. Expert e's rows stop at `ends[e]`."""
+
+    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        return F.grouped_mm(to_autocast_dtype(x), to_autocast_dtype(self.weight).mT, offs=ends)
+
+
+class Experts(nn.Module):
+    """All routed SwiGLUs, stacked. An idle expert gets a zero gradient, so no rank ever waits for it."""
+
+    def __init__(self, count: int, hidden: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = GroupedLinear(count, hidden, width)
+        self.up_proj = GroupedLinear(count, hidden, width)
+        self.down_proj = GroupedLinear(count, width, hidden)
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x, ends)) * self.up_proj(x, ends), ends)
+
+
+class MoE(nn.Module):
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.intermediate_size
+        self.config = config
+        self.gate = Linear(hidden, config.num_routed_experts)
+        self.experts = Experts(config.num_routed_experts, hidden, width)
+        if config.num_shared_experts:  # n shared experts add up to one that is n times as wide
+            self.shared_expert = MLP(hidden, width * config.num_shared_experts)
+            self.shared_expert_gate = Linear(hidden, 1)
+
+    def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
+        top_k = self.config.num_experts_per_topk
+        probs = self.gate(x).float().softmax(dim=-1)  # [T, E]
+        weights, chosen = probs.topk(top_k, dim=-1)  # [T, k]
+        if self.config.norm_topk_prob:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+
+        # Sort the T x k assignments by expert, run all experts in one grouped_mm, and unsort.
+        sorted_experts, order = chosen.flatten().sort(stable=True)
+        experts = torch.arange(probs.size(1), device=x.device)
+        ends = torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
+        outputs = self.experts(x.index_select(0, order // top_k), ends).index_select(0, order.argsort())
+        y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None].to(outputs.dtype)).sum(dim=1)
+
+        if self.config.num_shared_experts:
+            y = y + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
+        return y, balance_loss(probs, chosen, packing)
+
+
+def balance_loss(probs: Tensor, chosen: Tensor, packing: Packing) -> Tensor:
+    """[B]: E x the sum over experts of (share of a sample's choices) x (its mean probability). 1 when even."""
+
+    def sample_mean(x: Tensor) -> Tensor:
+        sums = x.new_zeros(len(packing.sizes), x.size(1)).index_add(0, packing.sample, x)
+        return sums / packing.sizes.clamp(min=1)[:, None]
+
+    share = torch.zeros_like(probs).scatter(1, chosen, 1 / chosen.size(1))
+    return probs.size(1) * (sample_mean(share) * sample_mean(probs)).sum(dim=1)
+
+
+class Block(nn.Module):
+    def __init__(self, config: XiheConfig, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = RMSNorm(config)
+        self.mlp = MoE(config) if config.use_moe else MLP(config.hidden_size, config.intermediate_size)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self, x: Tensor, rope: tuple[Tensor, Tensor], packing: Packing, prefix: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rope, packing, prefix))
+        h = self.post_attention_layernorm(x)
+        h, balance = self.mlp(h, packing) if isinstance(self.mlp, MoE) else (self.mlp(h), None)
+        return x + self.dropout(h), balance
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    balance: Tensor | None  # [B] each sample's balance loss, averaged over layers; None for Dense
+
+
+class XiheForCausalLM(nn.Module):
+    def __init__(self, config: XiheConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gradient_checkpointing = False
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config)
+        for name, weight in self.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                nn.init.zeros_(weight)  # every block starts as the identity
+            elif weight.ndim > 1:
+                bound = math.sqrt(3 / config.hidden_size)  # standard deviation 1 / sqrt(hidden)
+                nn.init.uniform_(weight, -bound, bound)
+        # With tied embeddings, such a model would be sure that every token repeats itself. Flipping half
+        # of the last norm's signs cancels that, so the loss starts near that of a uniform guess.
+        nn.init.constant_(self.norm.weight[::2], -1.0)
+
+    @classmethod
+    def from_state_dict(cls, config: XiheConfig, weights: dict[str, Tensor]) -> Self:
+        """Rebuild a saved model in fp32. A missing, extra or misshapen tensor is an error."""
+        model = cls(config)
+        model.load_state_dict(weights, strict=True)
+        return model.eval()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        lengths: Sequence[int] | None = None,
+        *,
+        cache: KVCache | None = None,
+        logits_at: Tensor | None = None,
+    ) -> Output:
+        """Take [T] tokens with each sample's length, or a plain [B, L] batch; logits come in the same shape.
+
+        logits_at: indices into the T tokens; logits are computed for those alone.
+        """
+        hidden, balance = self.hidden_states(input_ids, lengths, cache=cache, at=logits_at)
+        return Output(self.head(hidden), balance)
+
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        lengths: Sequence[int] | None = None,
+        *,
+        cache: KVCache | None = None,
+        at: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The forward pass up to the head. Training stops here, and applies the head inside the loss."""
+        return self.run_layers(self.embed_tokens(input_ids), lengths, cache, at)
+
+    def run_layers(
+        self,
+        x: Tensor,
+        lengths: Sequence[int] | None = None,
+        cache: KVCache | None = None,
+        at: Tensor | None = None,
+        prefix_kv: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """From embeddings, through every block and the last norm. Also returns the MoE balance loss.
+
+        prefix_kv: [layers, 2, kv heads, P, D] keys and values that stand before every sample.
+        """
+        shape, x = x.shape[:-1], x.flatten(0, -2)
+        if lengths is None:
+            lengths = [shape[-1]] * (len(x) // shape[-1])
+        samples, tokens = len(lengths), len(x)
+        if cache is None and (padding := pad_to_multiple(x, tokens, 128)):  # one more sample, which is dropped below
+            x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
+        packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
+        rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config, x.dtype)
+
+        balances = []
+        for index, layer in enumerate(self.layers):
+            inputs = (x, rope, packing, None if prefix_kv is None else prefix_kv[index])
+            recompute = self.gradient_checkpointing and self.training
+            x, balance = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+            balances.append(balance)
+
+        x = x[:tokens].unflatten(0, shape) if at is None else x.index_select(0, at)
+        return self.norm(x), torch.stack(balances).mean(dim=0)[:samples] if self.config.use_moe else None
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """From hidden states to logits."""
+        return linear(hidden, self.head_weight, self.training)
+
+    @property
+    def head_weight(self) -> Tensor:
+        """[vocabulary, hidden]: the embeddings are also the output projection."""
+        return self.embed_tokens.weight
+
+    def new_cache(self, rows: int, capacity: int) -> KVCache:
+        return KVCache(self.config, rows, capacity, like=self.embed_tokens.weight)
 
 
 class KVCache:
@@ -162,7 +358,7 @@ class KVCache:
         self.filled = after
         return CachedPacking(lengths, before, self)
 
-    def take_row(self, row: int, source: "KVCache", source_row: int) -> None:
+    def take_row(self, row: int, source: KVCache, source_row: int) -> None:
         """Move a sequence here, from this cache or another, and leave its old row free for a new one."""
         length = source.filled[source_row]
         for ours, theirs in ((self.keys, source.keys), (self.values, source.values)):
@@ -202,221 +398,56 @@ class CachedPacking(Packing):
         return output[self.rows, :, self.slots]
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, config: XiheConfig) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
-        self.eps = config.rms_norm_eps
+# Kernels for particular devices
+
+
+class Linear(nn.Linear):
+    """nn.Linear without a bias, on the kernel below."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, bias=False)
+
+    def reset_parameters(self) -> None:
+        """The model initialises all its weights itself."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return for_products(F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype))
+        return linear(x, self.weight, self.training)
 
 
-def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """(cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]. The angles themselves need fp32."""
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
-    angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
-    cos, sin = for_products(angles.cos().to(dtype)), for_products(angles.sin().to(dtype))
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
+    """x @ weight.T. With few rows, as in decoding, the time goes on reading the weight, which a CPU's BLAS leaves to
+    one core. So split the weight into slices for bmm, which uses every core."""
+    if training or not x.is_cpu or x.ndim != 2 or x.size(0) > 32:
+        return F.linear(x, weight)
+    outputs, inputs = weight.shape
+    slices = math.gcd(outputs, 16)
+    return torch.bmm(weight.view(slices, -1, inputs), x.T.expand(slices, -1, -1)).view(outputs, -1).T.contiguous()
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: the position's i-th angle turns (a, b) = (x[i], x[i + D/2]) to (a cos - b sin, b cos + a sin)."""
-    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
+def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:
+    """Causal softmax(q k / sqrt(D)) v for a CPU. Each block of queries meets only the keys up to its own end."""
+    batch, heads, length, size = q.shape
+    if padding := pad_to_multiple(q, length, 32):  # it comes last, so no real token sees it
+        q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
+        return blockwise_attention(q, k, v, block)[:, :, :length]
+    k, v = k.flatten(0, 1), v.flatten(0, 1)  # [B x kv heads, L, D]
+    future = q.new_full((length, length), -math.inf).triu(1)
+    outputs, end = [], 0
+    for queries in q.split(block, dim=2):
+        start, end = end, end + queries.size(2)
+        queries = queries.reshape(len(k), -1, size)  # the heads that share keys lie end to end
+        mask = future[start:end, :end].repeat(batch * heads // len(k), 1)
+        scores = torch.baddbmm(mask, queries, k[:, :end].mT, alpha=size**-0.5)
+        outputs.append((scores.softmax(dim=-1) @ v[:, :end]).view(batch, heads, -1, size))
+    return torch.cat(outputs, dim=2)
 
 
-class Attention(nn.Module):
-    """The projections of grouped-query attention."""
-
-    def __init__(self, config: XiheConfig) -> None:
-        super().__init__()
-        hidden, kv_size = config.hidden_size, config.num_key_value_heads * config.head_dim
-        self.head_dim = config.head_dim
-        self.q_proj = Linear(hidden, hidden)
-        self.k_proj = Linear(hidden, kv_size)
-        self.v_proj = Linear(hidden, kv_size)
-        self.o_proj = Linear(hidden, hidden)
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        return rotate(q, cos, sin), rotate(k, cos, sin), v  # [T, H, D], with fewer heads in k and v
+def to_autocast_dtype(x: Tensor) -> Tensor:
+    """Cast once here: autocast would cast again for each projection, and skips grouped_mm."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-class MLP(nn.Module):
-    """SwiGLU."""
-
-    def __init__(self, hidden: int, width: int) -> None:
-        super().__init__()
-        self.gate_proj = Linear(hidden, width)
-        self.up_proj = Linear(hidden, width)
-        self.down_proj = Linear(width, hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
-class GroupedLinear(nn.Module):
-    """One matrix per expert, applied to rows sorted by expert. Expert e's rows stop at `ends[e]`."""
-
-    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
-
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        return F.grouped_mm(for_products(x), for_products(self.weight).mT, offs=ends)
-
-
-class Experts(nn.Module):
-    """All routed SwiGLUs, stacked. An idle expert gets a zero gradient, so no rank ever waits for it."""
-
-    def __init__(self, count: int, hidden: int, width: int) -> None:
-        super().__init__()
-        self.gate_proj = GroupedLinear(count, hidden, width)
-        self.up_proj = GroupedLinear(count, hidden, width)
-        self.down_proj = GroupedLinear(count, width, hidden)
-
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x, ends)) * self.up_proj(x, ends), ends)
-
-
-class MoE(nn.Module):
-    def __init__(self, config: XiheConfig) -> None:
-        super().__init__()
-        hidden, width = config.hidden_size, config.intermediate_size
-        self.config = config
-        self.gate = Linear(hidden, config.num_routed_experts)
-        self.experts = Experts(config.num_routed_experts, hidden, width)
-        if config.num_shared_experts:  # n shared experts add up to one that is n times as wide
-            self.shared_expert = MLP(hidden, width * config.num_shared_experts)
-            self.shared_expert_gate = Linear(hidden, 1)
-
-    def forward(self, x: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        top_k = self.config.num_experts_per_topk
-        probs = self.gate(x).float().softmax(dim=-1)  # [T, E]
-        weights, chosen = probs.topk(top_k, dim=-1)  # [T, k]
-        if self.config.norm_topk_prob:
-            weights = weights / weights.sum(dim=-1, keepdim=True)
-
-        # Sort the T x k assignments by expert, run all experts in one grouped product, and unsort.
-        sorted_experts, order = chosen.flatten().sort(stable=True)
-        experts = torch.arange(probs.size(1), device=x.device)
-        ends = torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
-        outputs = self.experts(x.index_select(0, order // top_k), ends).index_select(0, order.argsort())
-        y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None].to(outputs.dtype)).sum(dim=1)
-
-        if self.config.num_shared_experts:
-            y = y + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
-        return y, balance_loss(probs, chosen, packing)
-
-
-def balance_loss(probs: Tensor, chosen: Tensor, packing: Packing) -> Tensor:
-    """[B]: E x the sum over experts of (share of a sample's choices) x (its mean probability). 1 when even."""
-
-    def sample_mean(x: Tensor) -> Tensor:
-        sums = x.new_zeros(len(packing.sizes), x.size(1)).index_add(0, packing.sample, x)
-        return sums / packing.sizes.clamp(min=1)[:, None]
-
-    share = torch.zeros_like(probs).scatter(1, chosen, 1 / chosen.size(1))
-    return probs.size(1) * (sample_mean(share) * sample_mean(probs)).sum(dim=1)
-
-
-class Block(nn.Module):
-    def __init__(self, config: XiheConfig, index: int) -> None:
-        super().__init__()
-        self.index = index
-        self.input_layernorm = RMSNorm(config)
-        self.self_attn = Attention(config)
-        self.post_attention_layernorm = RMSNorm(config)
-        self.mlp = MoE(config) if config.use_moe else MLP(config.hidden_size, config.intermediate_size)
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(
-        self, x: Tensor, rope: tuple[Tensor, Tensor], packing: Packing, prefix: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        q, k, v = self.self_attn(self.input_layernorm(x), *rope)
-        x = x + self.dropout(self.self_attn.o_proj(packing.attend(self.index, q, k, v, prefix).flatten(1)))
-        h = self.post_attention_layernorm(x)
-        h, balance = self.mlp(h, packing) if isinstance(self.mlp, MoE) else (self.mlp(h), None)
-        return x + self.dropout(h), balance
-
-
-class Output(NamedTuple):
-    logits: Tensor
-    balance: Tensor | None  # [B] each sample's balance loss, averaged over layers; None for Dense
-
-
-class XiheForCausalLM(nn.Module):
-    def __init__(self, config: XiheConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.gradient_checkpointing = False
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config)
-        for name, weight in self.named_parameters():
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
-                nn.init.zeros_(weight)  # every block starts as the identity
-            elif weight.ndim > 1:
-                bound = math.sqrt(3 / config.hidden_size)  # standard deviation 1 / sqrt(hidden)
-                nn.init.uniform_(weight, -bound, bound)
-        # With tied embeddings, such a model would be sure that every token repeats itself. Flipping half
-        # of the last norm's signs cancels that, so the loss starts near that of a uniform guess.
-        nn.init.constant_(self.norm.weight[::2], -1.0)
-
-    @classmethod
-    def from_state(cls, config: dict[str, Any], weights: dict[str, Tensor]) -> "XiheForCausalLM":
-        """Rebuild a saved model in fp32. A missing, extra or misshapen tensor is an error."""
-        model = cls(XiheConfig(**config))
-        model.load_state_dict(weights, strict=True)
-        return model.eval()
-
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        lengths: Sequence[int] | None = None,
-        *,
-        cache: KVCache | None = None,
-        logits_at: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        prefix_kv: Tensor | None = None,
-        head: bool = True,
-    ) -> Output:
-        """Take [T] tokens with each sample's length, or a plain [B, L] batch; logits come in the same shape.
-
-        logits_at: indices into the T tokens; logits are computed for those alone.
-        inputs_embeds: vectors in place of `input_ids`.
-        prefix_kv: [layers, 2, kv heads, P, D] keys and values that stand before every sample.
-        head: False stops one product short of the logits, at the last hidden states.
-        """
-        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        shape, x = x.shape[:-1], x.flatten(0, -2)
-        if lengths is None:
-            lengths = [shape[-1]] * (len(x) // shape[-1])
-        samples, tokens = len(lengths), len(x)
-        if cache is None and (spare := spare_rows(x, tokens, 128)):  # one more sample, which is dropped below
-            x, lengths = F.pad(x, (0, 0, 0, spare)), [*lengths, spare]
-        packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
-        rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config, x.dtype)
-
-        balances = []
-        for index, layer in enumerate(self.layers):
-            inputs = (x, rope, packing, None if prefix_kv is None else prefix_kv[index])
-            recompute = self.gradient_checkpointing and self.training
-            x, balance = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
-            balances.append(balance)
-
-        x = x[:tokens].unflatten(0, shape) if logits_at is None else x.index_select(0, logits_at)
-        logits = linear(self.norm(x), self.head_weight, self.training) if head else self.norm(x)
-        return Output(logits, torch.stack(balances).mean(dim=0)[:samples] if self.config.use_moe else None)
-
-    @property
-    def head_weight(self) -> Tensor:
-        """[vocabulary, hidden]: the embeddings are also the output projection."""
-        return self.embed_tokens.weight
-
-    def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return KVCache(self.config, rows, capacity, like=self.embed_tokens.weight)
-
-    def compilable_parts(self) -> list[nn.Module]:
-        """The modules that see only [T, ...] tensors, so that one compiled kernel serves every batch."""
-        return [module for module in self.modules() if isinstance(module, RMSNorm | Attention | MLP)]
+def pad_to_multiple(x: Tensor, rows: int, multiple: int) -> int:
+    """How many rows of zeros to add: none, except in half precision on a CPU, which builds a kernel for each shape."""
+    return -rows % multiple if x.is_cpu and torch.is_autocast_enabled("cpu") else 0

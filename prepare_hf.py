@@ -6,19 +6,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from xihe.cli import REQUIRED, Flags, option, run
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.files import replacing_write
+from xihe.base.flags import REQUIRED, Flags, option
 from xihe.data.hub import dataset_records
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped
 from xihe.data.records import Chat, Document, EmptyText, Record
 from xihe.data.values import as_text, named
-from xihe.errors import UserError
-from xihe.files import replacing_write
 
 
 @dataclass(kw_only=True)
 class Options(Flags):
-    dataset: str = option(REQUIRED, "a hub name, a data set's folder, or a JSON, CSV, Excel or Parquet file")
+    data_path: str = option(REQUIRED, "a hub name, a folder, or a JSON, CSV, Excel or Parquet file", alias="dataset")
     config_name: str | None = option(None, "the subset, for a data set that has several")
     split: str = option("train", "the split; a single file has no other")
     question_fields: str = option("", "for chats and pairs: the fields of the question, with commas between them")
@@ -64,9 +65,9 @@ def as_row(record: Record) -> dict[str, Any]:
     return dict(zip(["conversations"] if isinstance(record, Chat) else ["chosen", "rejected"], sides, strict=True))
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> Path:
     mapping, skipped, path = options.mapping(), Skipped(), options.output_path
-    if path.suffix.lower() != ".jsonl" or path.resolve() == Path(options.dataset).resolve():
+    if path.suffix.lower() != ".jsonl" or path.resolve() == Path(options.data_path).resolve():
         raise UserError(f"--output_path must name a .jsonl file other than the input, not {path}")
     empty = written = 0
 
@@ -83,16 +84,17 @@ def main(options: Options) -> None:
         return None
 
     fields = [name for names in mapping.values() for name in names]
-    source = (options.dataset, options.config_name, options.split)
+    source = (options.data_path, options.config_name, options.split)
     records = dataset_records(*source, fields, parse, skipped if options.skip_bad_rows else None)
     with replacing_write(path) as file:
         for record in islice(filter(None, records), options.max_samples):
             file.write(json.dumps(as_row(record), ensure_ascii=False).encode() + b"\n")
             written += 1
-        skipped.report(Path(options.dataset))
+        skipped.report(Path(options.data_path))
         if not written:
-            raise UserError(f"{options.dataset} gave no rows ({empty:,} empty, {skipped.count:,} bad)")
+            raise UserError(f"{options.data_path} gave no rows ({empty:,} empty, {skipped.count:,} bad)")
     print(f"Wrote {written:,} rows to {path}; left out {empty:,} with an empty text and {skipped.count:,} bad ones")
+    return path
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from xihe.cli import Flags, option, run
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.files import write_jsonl
+from xihe.base.flags import Flags, option
 from xihe.data.formats import read_rows
 from xihe.data.records import as_messages
-from xihe.errors import UserError
-from xihe.files import write_jsonl
 from xihe.starter.identity import Exchange, identity_exchanges
 
 SOURCE = "xihe identity templates (model-written)"
@@ -31,7 +32,7 @@ def as_row(exchange: Exchange, format: str) -> dict[str, Any]:
     return {"chosen": chat, "rejected": as_messages(exchange.question, exchange.wrong_answer), "source": SOURCE}
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> Path:
     if not options.model_name.strip():
         raise UserError("--model_name is empty")
     path = options.output_path or Path(f"data/{options.format}_identity.jsonl")
@@ -46,6 +47,7 @@ def main(options: Options) -> None:
     rows = [as_row(exchange, options.format) for exchange in exchanges] * options.repeat
     write_jsonl(path, rows)
     print(f"Wrote {len(rows):,} rows to {path}")
+    return path
 
 
 if __name__ == "__main__":

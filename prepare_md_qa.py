@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from xihe.cli import REQUIRED, option, run
+from xihe.base.cli import run
+from xihe.base.flags import REQUIRED, option
 from xihe.documents.corpus import Chunk, read_chunks
 from xihe.documents.options import DocumentOptions
 from xihe.synthesis.collect import Request, collect
@@ -13,7 +14,7 @@ from xihe.synthesis.server import ServerOptions
 
 @dataclass(kw_only=True)
 class Options(DocumentOptions, ServerOptions):
-    input_dir: list[str] = option(REQUIRED, "folders of documents, or single files", positional=True)
+    data_path: list[str] = option(REQUIRED, "folders of documents, or single files", positional=True, alias="input_dir")
     output_path: Path = option(Path("data/sft_qa.jsonl"), "JSONL file to write, or to continue")
     chunk_size: int = option(1500, "most characters of a document in one request", at_least=2)
     num_questions: int = option(3, "most questions on each chunk", at_least=1, at_most=20)
@@ -30,9 +31,10 @@ def request(chunk: Chunk, count: int) -> Request:
     return Request(prompt, chunk.source, count)
 
 
-def main(options: Options) -> None:
-    chunks = islice(read_chunks(options.input_dir, options, ignore=options.output_path), options.max_chunks)
+def main(options: Options) -> Path:
+    chunks = islice(read_chunks(options.data_path, options, ignore=options.output_path), options.max_chunks)
     collect((request(chunk, options.num_questions) for chunk in chunks), options.output_path, options)
+    return options.output_path
 
 
 if __name__ == "__main__":

@@ -4,16 +4,19 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from dataset import train_and_validation
-from model import XiheConfig, XiheForCausalLM
-from xihe.checkpoint import Checkpoint
-from xihe.cli import option, run
-from xihe.errors import UserError
-from xihe.tokenizer import Tokenizer
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.flags import option
+from xihe.data.tokenizer import Tokenizer
+from xihe.dataset import train_and_validation
+from xihe.model import XiheConfig, XiheForCausalLM
+from xihe.store.checkpoint import Checkpoint
 from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
 from xihe.training.options import TrainOptions
+from xihe.training.run import RunResult
 from xihe.training.stage import Stage
+from xihe.training.updates import DatasetUpdates
 
 
 @dataclass(kw_only=True)
@@ -46,15 +49,14 @@ def name_by_size(model: XiheForCausalLM) -> str:
     return f"Xihe-{size}-MoE" if model.config.use_moe else f"Xihe-{size}"
 
 
-def main(options: Options) -> Checkpoint:
+def main(options: Options) -> RunResult:
     tokenizer = Tokenizer.load(options.tokenizer_path)
     config = new_config(options, tokenizer.vocab_size)
     train, validation = train_and_validation("text", tokenizer, options)
     torch.manual_seed(options.seed)
     model = XiheForCausalLM(config)
     target = Checkpoint(options.save_dir, options.model_name or name_by_size(model), options.save_as)
-    fit(model, train, validation, next_token_loss, options, Stage(target, tokenizer))
-    return target
+    return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, Stage(target, tokenizer))
 
 
 if __name__ == "__main__":

@@ -2,20 +2,21 @@
 
 from dataclasses import dataclass
 
-from full_sft import tune_adapter
 from xihe.adapters.prompt import PromptTuning
-from xihe.cli import option, run
-from xihe.training.options import AdapterOptions
+from xihe.base.cli import run
+from xihe.base.flags import option
+from xihe.training.adapter_sft import AdapterOptions, tune_adapter
+from xihe.training.run import RunResult
 
 
 @dataclass(kw_only=True)
 class Options(PromptTuning, AdapterOptions):
-    prompt_name: str = option("Default", "a name for the adapter, which is its --adapter_name later")
-    learning_rate: float = option(1e-1, "the peak rate", above=0)
+    adapter_name: str = option("Default", "a name for the adapter", alias="prompt_name")
+    learning_rate: float = option(1e-1, "peak learning rate", above=0)
 
 
-def main(options: Options) -> None:
-    tune_adapter(options, options, options.prompt_name)
+def main(options: Options) -> RunResult:
+    return tune_adapter(options, options.adapter_name, options)
 
 
 if __name__ == "__main__":

@@ -4,32 +4,31 @@ import math
 import random
 import shlex
 import sys
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import convert_model
-import full_sft
-import prepare_text
-import pretrain
-from dataset import Dataset, load_data, train_and_validation
-from model import XiheForCausalLM
+import xihe
 from xihe import ROOT
-from xihe.checkpoint import Checkpoint
-from xihe.cli import Flags, option, run
-from xihe.console import log, printable
+from xihe.api import CutOffWarning, Model
+from xihe.base.cli import run
+from xihe.base.console import log, printable
+from xihe.base.devices import DEVICE_HELP, choose_device
+from xihe.base.errors import UserError
+from xihe.base.files import write_jsonl
+from xihe.base.flags import Flags, option
 from xihe.data.cache import TokenFile
 from xihe.data.formats import format_of
-from xihe.data.records import Turn
+from xihe.data.options import SplitOptions
 from xihe.data.sources import find_files, holds_rows, named_paths, visible_files
-from xihe.devices import DEVICE_HELP
+from xihe.data.tokenizer import Tokenizer
+from xihe.dataset import Dataset, load_data, train_and_validation
 from xihe.documents.formats import SUFFIXES
-from xihe.errors import UserError
-from xihe.files import write_jsonl
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
 from xihe.starter.facts import BEYOND_THE_TABLES, write_starter_data
-from xihe.tokenizer import Tokenizer
+from xihe.store.checkpoint import Checkpoint
 
 SHAPE: dict[str, Any] = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
 MAX_SEQ_LEN = 256
@@ -39,12 +38,15 @@ MAX_QUESTIONS = 320
 
 @dataclass(kw_only=True)
 class Options(Flags):
-    data: list[str] | None = option(None, "your own documents, data files or folders (default: built-in facts)")
+    data_path: list[str] | None = option(None, "your documents or data files (default: built-in facts)", alias="data")
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
     save_dir: Path = option(Path("out/quickstart"), "folder for the model, its data and its export")
     max_steps: int = option(300, "updates of fine-tuning; pretraining makes half as many", at_least=1)
     seed: int = option(42, "for initial weights and data order", at_least=0)
     device: str = option("auto", DEVICE_HELP)
+
+    def trains_on_cpu(self) -> bool:
+        return choose_device(self.device).type == "cpu"
 
 
 def own_rows(paths: list[str], folder: Path) -> list[Path]:
@@ -60,8 +62,7 @@ def own_rows(paths: list[str], folder: Path) -> list[Path]:
             files += find_files([str(path)])
     if documents:
         log("\n== Reading the documents ==")
-        files.append(folder / "own_documents.jsonl")
-        prepare_text.main(prepare_text.Options(input_dir=documents, output_path=files[-1]))
+        files.append(xihe.prepare_text(documents, output_path=folder / "own_documents.jsonl"))
     return files
 
 
@@ -95,14 +96,13 @@ def excerpt(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def quiz(checkpoint: Checkpoint, chats: Dataset, description: str) -> str:
+def quiz(model: Model, tokenizer: Tokenizer, chats: Dataset, description: str) -> str:
     """Print the score with some hits and misses, and return one question."""
-    tokenizer, model = checkpoint.tokenizer(), checkpoint.load(XiheForCausalLM.from_state)
     picked = random.Random(0).sample(range(len(chats)), min(len(chats), MAX_QUESTIONS))
     prompts, wanted = zip(*(first_exchange(chats, index) for index in picked), strict=True)
     greedy = Decoding(decode_strategy="greedy", max_new_tokens=max(map(len, wanted)))
     shown: dict[bool, list[str]] = {True: [], False: []}
-    for reply, expected in zip(generate(model, prompts, greedy, tokenizer.stop_ids), wanted, strict=True):
+    for reply, expected in zip(generate(model.module, prompts, greedy, tokenizer.stop_ids), wanted, strict=True):
         question = tokenizer.decode(reply.prompt).removeprefix("user\n").removesuffix("\nassistant\n")
         answer, truth = tokenizer.decode(reply.tokens), tokenizer.decode(expected)
         lines = f"{excerpt(question)}\n    -> {excerpt(answer)}"
@@ -115,22 +115,19 @@ def quiz(checkpoint: Checkpoint, chats: Dataset, description: str) -> str:
     return (shown[True] or shown[False])[0].splitlines()[0]
 
 
-def show_ignorance(checkpoint: Checkpoint) -> None:
-    tokenizer, model = checkpoint.tokenizer(), checkpoint.load(XiheForCausalLM.from_state)
-    prompts = [tokenizer.chat_prompt([Turn("user", question)]) for question in BEYOND_THE_TABLES]
+def show_ignorance(model: Model) -> None:
     print("It knows its tables and nothing else:")
-    replies = generate(model, prompts, Decoding(decode_strategy="greedy", max_new_tokens=32), tokenizer.stop_ids)
-    for question, reply in zip(BEYOND_THE_TABLES, replies, strict=True):
-        print(f"[never taught] {question}\n    -> {excerpt(tokenizer.decode(reply.tokens))}")
+    with warnings.catch_warnings(action="ignore", category=CutOffWarning):  # an untaught answer may ramble
+        answers = model.generate(BEYOND_THE_TABLES, temperature=0, max_new_tokens=32)
+    for question, answer in zip(BEYOND_THE_TABLES, answers, strict=True):
+        print(f"[never taught] {question}\n    -> {excerpt(answer)}")
 
 
-def continue_documents(checkpoint: Checkpoint, documents: Dataset) -> str:
+def continue_documents(model: Model, tokenizer: Tokenizer, documents: Dataset) -> str:
     """Print how the model goes on from the opening of a few documents, and return one opening."""
-    tokenizer, model = checkpoint.tokenizer(), checkpoint.load(XiheForCausalLM.from_state)
     openings = [tokenizer.decode(documents[index][0][:8].tolist()) for index in range(min(3, len(documents)))]
-    prompts = [tokenizer.text_prompt(opening) for opening in openings]
-    for reply in generate(model, prompts, Decoding(max_new_tokens=48, seed=0), tokenizer.stop_ids):
-        print(f"{excerpt(tokenizer.decode(reply.prompt))}\n    -> {excerpt(tokenizer.decode(reply.tokens))}")
+    for opening, rest in zip(openings, model.generate(openings, max_new_tokens=48, seed=0), strict=True):
+        print(f"{excerpt(opening)}\n    -> {excerpt(rest)}")
     return excerpt(openings[0])
 
 
@@ -145,25 +142,26 @@ def suggest(checkpoint: Checkpoint, prompt: str) -> None:
     print(f"  {start.format('chat')} {model} --prompt {shlex.quote(prompt)}")
     print(f"  {start.format('chat')} {model}")
     print(f"  {start.format('check_data')} YOUR_FILE.jsonl --show 2")
-    print(f"  {start.format('quickstart')} --data YOUR_FILE.jsonl")
+    print(f"  {start.format('quickstart')} --data_path YOUR_FILE.jsonl")
     print(f"  {start.format('pretrain')} --help")
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> Model:
     tokenizer, folder = Tokenizer.load(), options.save_dir / "data"
     held_out: dict[str, Any] = {}
-    if options.data:
-        files = [TokenFile(path, tokenizer, options.skip_bad_rows) for path in own_rows(options.data, folder)]
+    if options.data_path:
+        files = [TokenFile(path, tokenizer, options.skip_bad_rows) for path in own_rows(options.data_path, folder)]
         documents, chats = ([str(file.path) for file in files if file.kind == kind] for kind in ("text", "chat"))
         if not documents and not chats:
-            raise UserError(f"{', '.join(options.data)}: there is no row to train on")
+            raise UserError(f"{', '.join(options.data_path)}: there is no row to train on")
     else:
         documents, chats, unseen = ([str(path)] for path in write_starter_data(folder))
         held_out = {"val_path": unseen, "val_ratio": None}
 
     if chats:  # read first, so that a fault in them stops the run before any training
-        tuning = full_sft.Options(**stage_settings(chats, options.max_steps, options, tokenizer) | held_out)
-        trained, questions = train_and_validation("chat", tokenizer, tuning)
+        tuning = stage_settings(chats, options.max_steps, options, tokenizer) | held_out
+        split = SplitOptions(**{flag.name: tuning[flag.name] for flag in fields(SplitOptions) if flag.name in tuning})
+        trained, questions = train_and_validation("chat", tokenizer, split)
         if not documents:  # pretrain on the text of the chats that are not held out
             documents = [str(folder / "chats_as_documents.jsonl")]
             texts = (tokenizer.decode(trained[index][0].tolist()) for index in range(min(len(trained), 20_000)))
@@ -171,25 +169,30 @@ def main(options: Options) -> None:
 
     log("\n== Pretraining ==")
     steps = math.ceil(options.max_steps * (0.5 if chats else 1.5))
-    result = pretrain.main(pretrain.Options(**SHAPE, **stage_settings(documents, steps, options, tokenizer)))
+    result = xihe.pretrain(**SHAPE, **stage_settings(documents, steps, options, tokenizer))
     if chats:
         log("\n== Fine-tuning ==")
-        tuning.model_name, result = result.name, result.as_role(tuning.save_as)
-        full_sft.main(tuning)
+        result = xihe.full_sft(model_name=result.target.name, **tuning)
+    model = xihe.load(options.save_dir, result.target.label, device="cpu")
+    if chats:
         log("\n== Questions ==")
         if len(questions):
-            prompt = quiz(result, questions, f"{'chats' if options.data else 'phrasings'} that were never trained on")
+            unseen_kind = "chats" if options.data_path else "phrasings"
+            prompt = quiz(model, tokenizer, questions, f"{unseen_kind} that were never trained on")
         else:
-            prompt = quiz(result, trained, "the training chats, which were too few to hold any out")
-        if not options.data:
-            show_ignorance(result)
+            prompt = quiz(model, tokenizer, trained, "the training chats, which were too few to hold any out")
+        if not options.data_path:
+            show_ignorance(model)
     else:
         log("\n== Continuations (there are no chats to fine-tune on) ==")
-        prompt = continue_documents(result, load_data(documents, tokenizer, MAX_SEQ_LEN, None, options.skip_bad_rows))
+        samples = load_data(documents, tokenizer, MAX_SEQ_LEN, "text", options.skip_bad_rows)
+        assert isinstance(samples, Dataset)
+        prompt = continue_documents(model, tokenizer, samples)
 
     log("\n== Export ==")
-    convert_model.main(convert_model.Options(save_dir=result.save_dir, model_name=result.name, role=result.role))
-    suggest(result, prompt)
+    xihe.convert_model(save_dir=options.save_dir, role=model.name)
+    suggest(result.target, prompt)
+    return model
 
 
 if __name__ == "__main__":

@@ -4,26 +4,18 @@ Every role and adapter in --save_dir is a model. --model_name, --role and the ad
 name `xihe` stands for. The decoding flags apply where a request gives no value of its own.
 """
 
-from dataclasses import dataclass
-
-from model import XiheForCausalLM
-from xihe.cli import run
-from xihe.console import log
-from xihe.devices import choose_device
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.devices import choose_device
 from xihe.serving.access import key_for
-from xihe.serving.options import ServingOptions
-
-
-@dataclass(kw_only=True)
-class Options(ServingOptions):
-    pass
+from xihe.serving.options import ServingOptions as Options
 
 
 def main(options: Options) -> None:
     key, device = key_for(options.host), choose_device(options.device)
     from xihe.serving.server import Server  # imports fastapi and uvicorn
 
-    server = Server(options, key, lambda served: served.saved.load(XiheForCausalLM.from_state).to(device))
+    server = Server(options, key, lambda served: served.saved.load().to(device))
     log(f"Serving {options.save_dir} on {device}, {'with' if key else 'without'} a key. xihe is {server.default.name}.")
     log("The chat page is at this address, and the API under its /v1. Ctrl-C stops the server.")
     print(server.url, flush=True)

@@ -8,15 +8,16 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from xihe.cli import option, run
-from xihe.console import log
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.errors import UserError
+from xihe.base.flags import option
+from xihe.convert.tokenizer import write_tokenizer
 from xihe.data.options import DataOptions
 from xihe.data.reader import Skipped, read_records
 from xihe.data.sources import find_files
+from xihe.data.tokenizer import CONTROL_TOKENS, Tokenizer
 from xihe.data.values import as_text, named
-from xihe.errors import UserError
-from xihe.export.tokenizer import write_tokenizer
-from xihe.tokenizer import CONTROL_TOKENS, Tokenizer
 
 # The split that llama.cpp knows as "qwen2", so that it gives our ids without a patch.
 SPLIT = (
@@ -29,7 +30,7 @@ MARKUP = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", 
 
 @dataclass(kw_only=True)
 class Options(DataOptions):
-    output_dir: Path = option(Path("out/tokenizer"), "folder to write; give it to pretrain.py as --tokenizer_path")
+    output_path: Path = option(Path("out/tokenizer"), "folder to write, for --tokenizer_path", alias="output_dir")
     vocab_size: int = option(6400, "tokens in all", at_least=256 + len(SPECIAL) + len(MARKUP), at_most=1_000_000)
 
 
@@ -70,16 +71,17 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(bpe.to_str())
 
 
-def main(options: Options) -> None:
-    if (options.output_dir / "tokenizer.json").exists():
-        raise UserError(f"{options.output_dir} already holds a tokenizer. Choose another --output_dir, or remove it")
+def main(options: Options) -> Path:
+    if (options.output_path / "tokenizer.json").exists():
+        raise UserError(f"{options.output_path} already holds a tokenizer. Choose another --output_path, or remove it")
     files = find_files(options.data_path)
     log(f"Learning {options.vocab_size:,} tokens from {len(files)} file(s)")
     tokenizer = train_bpe(read_texts(files, options.skip_bad_rows), options.vocab_size)
     if tokenizer.vocab_size < options.vocab_size:
         raise UserError(f"this text yields only {tokenizer.vocab_size:,} tokens. Add text, or lower --vocab_size")
-    write_tokenizer(tokenizer, options.output_dir)
-    print(f"Wrote {tokenizer.vocab_size:,} tokens to {options.output_dir}")
+    write_tokenizer(tokenizer, options.output_path)
+    print(f"Wrote {tokenizer.vocab_size:,} tokens to {options.output_path}")
+    return options.output_path
 
 
 if __name__ == "__main__":

@@ -13,18 +13,18 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from dataset import train_and_validation
-from model import XiheForCausalLM
 from xihe import ROOT
-from xihe.adapters.stored import METHODS
-from xihe.checkpoint import Checkpoint, ModelOptions
-from xihe.cli import option, run
+from xihe.adapters import METHODS
+from xihe.base.cli import run
+from xihe.base.devices import DEVICE_HELP, choose_device
+from xihe.base.errors import UserError
+from xihe.base.files import atomic_write, read_json, write_json
+from xihe.base.flags import option
 from xihe.data.options import DataOptions
-from xihe.devices import DEVICE_HELP, choose_device
-from xihe.errors import UserError
-from xihe.evaluation.loss import mean_loss
-from xihe.files import atomic_write, read_json, write_json
-from xihe.training.objective import next_token_loss
+from xihe.dataset import train_and_validation
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import ModelOptions, find_role
+from xihe.training.objective import evaluate, next_token_loss
 from xihe.training.options import RunOptions
 
 COLUMNS = {
@@ -45,7 +45,7 @@ class Options(ModelOptions, DataOptions):
     batch_size: int = option(8, "samples per update", at_least=1)
     val_ratio: float = option(0.1, "share to hold out", above=0, below=1)
     device: str = option("auto", DEVICE_HELP)
-    output_dir: Path = option(Path("out/benchmarks"), "folder for peft.json and peft.png")
+    output_path: Path = option(Path("out/benchmarks"), "folder for peft.json and peft.png", alias="output_dir")
 
 
 def train(method: str, base: Checkpoint, options: Options) -> dict[str, float]:
@@ -83,19 +83,19 @@ def main(options: Options) -> None:
     methods = options.methods.split(",")
     if unknown := set(methods) - {"full", *METHODS}:
         raise UserError(f"there is no method {min(unknown)}. Choose among {Options.methods}")
-    base = Checkpoint.find(options.save_dir, options.model_name, options.init_from)
+    base = find_role(options.save_dir, options.model_name, options.init_from)
     data: dict[str, Any] = {name: getattr(options, name) for name in ("data_path", "skip_bad_rows", "val_ratio")}
     _, held_out = train_and_validation("chat", base.tokenizer(), RunOptions(**data))
     results = {method: train(method, base, options) for method in methods}
     # Last, because a child process's peak memory starts from its parent's.
-    model = base.load(XiheForCausalLM.from_state).to(choose_device(options.device))
-    untuned = mean_loss(model, held_out, next_token_loss, options.batch_size)
+    model = base.load().to(choose_device(options.device))
+    untuned = evaluate(model, held_out, next_token_loss, options.batch_size)["loss"]
 
     print(f"| Method | {' | '.join(COLUMNS)} |\n| --- |{' ---: |' * len(COLUMNS)}\n| untuned | | {untuned:.3f} | | | |")
     for method, result in results.items():
         print(f"| {method} | {' | '.join(format(result[column], style) for column, style in COLUMNS.items())} |")
-    write_json(options.output_dir / "peft.json", {"base": base.label, "untuned": untuned, "methods": results})
-    plot(results, untuned, options.output_dir / "peft.png")
+    write_json(options.output_path / "peft.json", {"base": base.label, "untuned": untuned, "methods": results})
+    plot(results, untuned, options.output_path / "peft.png")
 
 
 if __name__ == "__main__":

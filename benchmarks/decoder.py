@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from model import XiheForCausalLM
-from xihe.checkpoint import Checkpoint, ModelOptions
-from xihe.cli import option, run
-from xihe.console import log
-from xihe.devices import DEVICE_HELP, choose_device
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.devices import DEVICE_HELP, choose_device
+from xihe.base.flags import option
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import ModelOptions, find_role
 
 PROMPT = list(range(300, 316))
 NEW_TOKENS = 128
@@ -25,7 +26,7 @@ class Options(ModelOptions):
 
 
 def ours(source: Checkpoint, device_name: str) -> Callable[[], list[int]]:
-    model = source.load(XiheForCausalLM.from_state).to(choose_device(device_name))
+    model = source.load().to(choose_device(device_name))
     decoding = Decoding(decode_strategy="greedy", max_new_tokens=NEW_TOKENS)
     return lambda: generate(model, [PROMPT], decoding, stop_ids=())[0].tokens
 
@@ -39,7 +40,7 @@ def peer(source: Checkpoint, device_name: str) -> Callable[[], list[int]]:
 
 
 def main(options: Options) -> None:
-    source = Checkpoint.find(options.save_dir, options.model_name, None)
+    source = find_role(options.save_dir, options.model_name, None)
     answer = (peer if options.peer else ours)(source, options.device)
     for number in range(1, options.answers + 1):
         log(f"step {number}  tokens {answer()}")

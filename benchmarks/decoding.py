@@ -12,14 +12,14 @@ from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
 from benchmarks.shapes import SHAPES, store_random_model
 from benchmarks.turns import in_turns
-from model import XiheConfig
 from xihe import ROOT
-from xihe.devices import choose_device
+from xihe.base.devices import choose_device
+from xihe.model import XiheConfig
 
 
 def llama_cpp_rates(folder: Path, samples: int) -> list[float]:
     """By llama.cpp's own benchmark, on our f32 export. It reads no prompt and picks no tokens."""
-    export = ["--save_dir", folder, "--shell", "gguf", "--transformers_path", folder / "gguf"]
+    export = ["--save_dir", folder, "--shell", "gguf", "--output_path", folder / "gguf"]
     in_turns({"export": [ROOT / "convert_model.py", *export]})
     flags = ["-m", next(folder.glob("gguf/*.gguf")), "-p", 0, "-n", NEW_TOKENS, "-r", samples, "-o", "json"]
     command = ["llama-bench", *map(str, flags), "-t", str(torch.get_num_threads())]

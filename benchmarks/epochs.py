@@ -7,8 +7,8 @@ from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
 from benchmarks.shapes import SHAPES, store_random_model
 from benchmarks.turns import Runner, in_turns
-from model import XiheConfig
-from xihe.devices import choose_device
+from xihe.base.devices import choose_device
+from xihe.model import XiheConfig
 
 FLAGS: dict[str, Any] = {"init_from": "Instruct", "save_as": "Tuned", "val_ratio": 0, "log_interval": 1}
 

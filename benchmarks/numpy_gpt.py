@@ -21,7 +21,8 @@ from gpt_from_scratch.backend import choose_backend
 from gpt_from_scratch.flags import HyphenFlags
 from gpt_from_scratch.model import GPT, Batch, Config, Params, init_params
 from gpt_from_scratch.optim import AdamW, train_step
-from xihe.cli import option, run
+from xihe.base.cli import run
+from xihe.base.flags import option
 
 LR, WEIGHT_DECAY, MAX_NORM = 1e-3, 0.01, 1.0
 WARMUP_ROUNDS = 2

@@ -18,12 +18,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.shapes import SHAPES, store_random_model
-from model import XiheConfig
 from xihe import ROOT
-from xihe.cli import Flags, option, run
-from xihe.console import log
-from xihe.devices import DEVICE_HELP, choose_device, device_name
-from xihe.errors import UserError
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.devices import DEVICE_HELP, choose_device, device_name
+from xihe.base.errors import UserError
+from xihe.base.flags import Flags, option
+from xihe.model import XiheConfig
 from xihe.serving.options import KEY_VARIABLE
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 
 from xihe import ROOT
-from xihe.cli import Flags, option
-from xihe.devices import DEVICE_HELP, choose_device, choose_dtype
+from xihe.base.devices import DEVICE_HELP, WIDE_ENOUGH_FOR_BF16, choose_device, choose_dtype
+from xihe.base.flags import Flags, option
 
 
 @dataclass(kw_only=True)
@@ -29,11 +29,11 @@ class Setting(Flags):
         None, "the card's rated speed, to show utilisation; an H100 SXM has 989", above=0
     )
     json: bool = option(False, "print JSON instead of a table")
-    output_dir: Path = option(Path("out/benchmarks"), "folder for speed.json and time-to-loss.png")
+    output_path: Path = option(Path("out/benchmarks"), "folder for speed.json and time-to-loss.png", alias="output_dir")
 
     def precision(self) -> torch.dtype:
         """What Xihe would train these shapes in. The peers get the same."""
-        dtype = choose_dtype(self.dtype, choose_device(self.device), hidden_size=256)
+        dtype = choose_dtype(self.dtype, choose_device(self.device), WIDE_ENOUGH_FOR_BF16)
         return torch.float32 if dtype == torch.float16 else dtype
 
     def flags(self, **settings: Any) -> list[str]:

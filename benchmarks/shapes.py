@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from model import XiheConfig, XiheForCausalLM
-from xihe.checkpoint import Checkpoint
-from xihe.result import Description, RoleFacts
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheConfig, XiheForCausalLM
+from xihe.store.artifact import Description, RoleFacts
+from xihe.store.checkpoint import Checkpoint
 
 
 def _shape(hidden: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def store_random_model(config: XiheConfig, folder: Path) -> Checkpoint:
             torch.nn.init.normal_(weight, std=weight.size(-1) ** -0.5)
     checkpoint = Checkpoint(folder, "Random", "Instruct")
     facts = RoleFacts(True, 2048, config.rope_theta)
-    checkpoint.store(model.state_dict(), Description(vars(config), Tokenizer.load(), facts))
+    checkpoint.store(model.state_dict(), Description(config, Tokenizer.load(), facts))
     return checkpoint
 
 

@@ -20,15 +20,15 @@ from benchmarks.figures import HEADER, Figure
 from benchmarks.setting import Setting
 from benchmarks.steps import start, step
 from benchmarks.time_to_loss import time_to_loss
-from dataset import load_data
-from xihe.cli import run
-from xihe.console import log
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.devices import choose_device, device_name
+from xihe.base.errors import UserError
+from xihe.base.files import write_json
 from xihe.data.records import Kind
-from xihe.devices import choose_device, device_name
-from xihe.errors import UserError
-from xihe.files import write_json
-from xihe.preference.objective import PAIR_LENGTH
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
+from xihe.dataset import load_data
+from xihe.objectives.dpo import PAIR_LENGTH
 
 COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "step": partial(step, "4.6M"),
@@ -80,7 +80,7 @@ def main(setting: Setting) -> None:
         with TemporaryDirectory() as folder:
             figures = COMPARISONS[name](setting, Path(folder))
         results += [figure.as_json() for figure in figures]
-        write_json(setting.output_dir / "speed.json", machine | {"results": results})  # now, in case the next fails
+        write_json(setting.output_path / "speed.json", machine | {"results": results})  # now, in case the next fails
         if not setting.json:
             print(*(figure.as_rows() for figure in figures), sep="\n", flush=True)
     if setting.json:

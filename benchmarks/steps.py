@@ -8,10 +8,10 @@ from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
 from benchmarks.shapes import SHAPES, matmul_rate, training_flops
 from benchmarks.turns import in_turns
-from model import XiheConfig
-from xihe.devices import choose_device
-from xihe.files import write_jsonl
-from xihe.tokenizer import Tokenizer
+from xihe.base.devices import choose_device
+from xihe.base.files import write_jsonl
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheConfig
 
 WARM_UP = 3  # turns
 FLOOR = "import torch; torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]); print('step 1', flush=True)"

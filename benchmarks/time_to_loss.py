@@ -14,8 +14,8 @@ from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
 from benchmarks.shapes import SHAPES
 from benchmarks.turns import in_turns
-from xihe.console import log
-from xihe.files import atomic_write
+from xihe.base.console import log
+from xihe.base.files import atomic_write
 
 RATES = (1e-3, 2e-3, 4e-3)
 SEEDS = (42, 43)
@@ -83,7 +83,7 @@ def time_to_loss(setting: Setting, folder: Path) -> list[Figure]:
         if ours:
             runs[OURS].append(ours)
             tenths = round(10 * ours.steps / setting.peer_steps)
-    plot(runs, setting.output_dir / "time-to-loss.png")
+    plot(runs, setting.output_path / "time-to-loss.png")
 
     notes = {who: ", ".join(f"{run.val_loss:.3f} in {run.steps} updates" for run in runs[who]) for who in runs}
     notes["transformers"] += f", at rate {best}" + ", the edge of those tried" * (best != RATES[1])

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from xihe import ROOT
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 
 def _peak_bytes(pid: int) -> int:

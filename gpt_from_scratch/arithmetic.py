@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpt_from_scratch.chats import exchange
+from xihe.base.files import fingerprint
 from xihe.data.records import Chat
-from xihe.files import fingerprint
 
 
 class Problem(NamedTuple):

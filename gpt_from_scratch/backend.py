@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from xihe.allocator import keep_freed_memory
-from xihe.console import log
-from xihe.errors import UserError
+from xihe.base.cli import keep_freed_memory
+from xihe.base.console import log
+from xihe.base.errors import UserError
 
 Array: TypeAlias = Any  # a numpy.ndarray or a cupy.ndarray
 Device: TypeAlias = Literal["auto", "cpu", "cuda"]

@@ -8,8 +8,9 @@ from gpt_from_scratch.arithmetic import simple_problems
 from gpt_from_scratch.chats import read_chats, write_chats
 from gpt_from_scratch.flags import InputFlags
 from gpt_from_scratch.quality import QualityFlags, clean_chats, first_match, read_phrases
-from xihe.cli import REQUIRED, option, run
-from xihe.errors import UserError
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.flags import REQUIRED, option
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,8 @@ from pathlib import Path
 from gpt_from_scratch.arithmetic import sums
 from gpt_from_scratch.chats import write_chats
 from gpt_from_scratch.flags import HyphenFlags
-from xihe.cli import REQUIRED, option, run
+from xihe.base.cli import run
+from xihe.base.flags import REQUIRED, option
 
 
 @dataclass(kw_only=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 from gpt_from_scratch.flags import InputFlags
 from gpt_from_scratch.tokenizer import BOS, EOS, Tokenizer
-from xihe.console import log
+from xihe.base.console import log
+from xihe.base.errors import UserError
+from xihe.base.files import replacing_write
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import BadRow, Chat, Role, Turn
 from xihe.data.sources import find_files
-from xihe.errors import UserError
-from xihe.files import replacing_write
 
 LABELS: dict[Role, str] = {"system": "系统：", "user": "用户：", "assistant": "助手："}
 

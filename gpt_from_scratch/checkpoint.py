@@ -14,8 +14,8 @@ from gpt_from_scratch.backend import to_numpy
 from gpt_from_scratch.model import Config, Params
 from gpt_from_scratch.storage import check_version, reading
 from gpt_from_scratch.tokenizer import Tokenizer
-from xihe.errors import UserError
-from xihe.files import atomic_write
+from xihe.base.errors import UserError
+from xihe.base.files import atomic_write
 
 VERSION = 1
 GROUPS = ("params", "m", "v")

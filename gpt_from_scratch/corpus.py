@@ -10,8 +10,8 @@ import numpy as np
 from gpt_from_scratch.storage import check_version, reading, sole_writer
 from gpt_from_scratch.tokenizer import VERSION as TOKENIZER_VERSION
 from gpt_from_scratch.tokenizer import Tokenizer
-from xihe.errors import UserError
-from xihe.files import file_fingerprint, fingerprint, read_json, replacing_write
+from xihe.base.errors import UserError
+from xihe.base.files import file_fingerprint, fingerprint, read_json, replacing_write
 
 VERSION = 1
 

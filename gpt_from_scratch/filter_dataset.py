@@ -5,8 +5,9 @@ from pathlib import Path
 
 from gpt_from_scratch.chats import read_chats, write_chats
 from gpt_from_scratch.quality import QualityFlags, clean_chats
-from xihe.cli import REQUIRED, option, run
-from xihe.errors import UserError
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.flags import REQUIRED, option
 
 
 @dataclass(kw_only=True)

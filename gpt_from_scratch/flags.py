@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpt_from_scratch.backend import Device
-from xihe.cli import REQUIRED, Flags, option
+from xihe.base.flags import REQUIRED, Flags, option
 
 
 @dataclass(kw_only=True)

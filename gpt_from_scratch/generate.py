@@ -14,7 +14,7 @@ from gpt_from_scratch.corpus import read_tokenizer
 from gpt_from_scratch.flags import DeviceFlags
 from gpt_from_scratch.model import GPT
 from gpt_from_scratch.tokenizer import BOS, EOS, PAD, UNK, Tokenizer
-from xihe.cli import REQUIRED, option
+from xihe.base.flags import REQUIRED, option
 from xihe.data.records import Turn
 
 

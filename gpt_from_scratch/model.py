@@ -15,7 +15,7 @@ import numpy as np
 from gpt_from_scratch.attention import KVCache, attention, keep_chats_apart
 from gpt_from_scratch.backend import Array
 from gpt_from_scratch.ops import Backward, cross_entropy, dropout, embedding, gelu, layer_norm, linear, unembedding
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 Params: TypeAlias = dict[str, Array]
 

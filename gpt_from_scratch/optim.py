@@ -6,7 +6,7 @@ from typing import Any
 
 from gpt_from_scratch.backend import backend_of
 from gpt_from_scratch.model import GPT, Batch, Params
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 BETA1, BETA2, EPSILON = 0.9, 0.95, 1e-8
 

@@ -10,10 +10,11 @@ from gpt_from_scratch.chats import encode_chat, read_chats, segments
 from gpt_from_scratch.corpus import Corpus, Split, read_tokenizer, write_corpus
 from gpt_from_scratch.flags import InputFlags
 from gpt_from_scratch.tokenizer import BOS, UNK, Kind, Tokenizer, train_tokenizer
-from xihe.cli import REQUIRED, option, run
+from xihe.base.cli import run
+from xihe.base.errors import UserError
+from xihe.base.files import fingerprint
+from xihe.base.flags import REQUIRED, option
 from xihe.data.records import Chat
-from xihe.errors import UserError
-from xihe.files import fingerprint
 
 MOST_UNKNOWN = 0.1
 

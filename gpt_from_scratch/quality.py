@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpt_from_scratch.flags import InputFlags
-from xihe.cli import option
+from xihe.base.errors import UserError
+from xihe.base.files import read_json
+from xihe.base.flags import option
 from xihe.data.records import Chat
-from xihe.errors import UserError
-from xihe.files import read_json
 
 
 @dataclass(kw_only=True)

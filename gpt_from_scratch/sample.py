@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from gpt_from_scratch.chats import encode_prompt, parse_prompt
 from gpt_from_scratch.generate import AnswerFlags, answer, load_model
 from gpt_from_scratch.tokenizer import UNK
-from xihe.cli import REQUIRED, option, run
-from xihe.console import log, printable
+from xihe.base.cli import run
+from xihe.base.console import log, printable
+from xihe.base.flags import REQUIRED, option
 
 
 @dataclass(kw_only=True)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from gpt_from_scratch.chats import read_chats
 from gpt_from_scratch.flags import InputFlags
 from gpt_from_scratch.generate import AnswerFlags, answer, load_model
-from xihe.cli import option, run
-from xihe.console import printable
+from xihe.base.cli import run
+from xihe.base.console import printable
+from xihe.base.flags import option
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,8 @@ from gpt_from_scratch.checkpoint import Checkpoint, Progress
 from gpt_from_scratch.corpus import Corpus
 from gpt_from_scratch.model import Config, init_params
 from gpt_from_scratch.train_options import Options
-from xihe.console import log
-from xihe.errors import UserError
+from xihe.base.console import log
+from xihe.base.errors import UserError
 
 BEST, LATEST = "best.npz", "latest.npz"
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 Kind: TypeAlias = Literal["char", "subword"]
 

@@ -17,10 +17,10 @@ from gpt_from_scratch.starting import BEST, LATEST, set_aside, starting_point
 from gpt_from_scratch.storage import sole_writer
 from gpt_from_scratch.train_options import Options
 from gpt_from_scratch.windows import Windows
-from xihe.cli import run
-from xihe.console import log
-from xihe.errors import UserError
-from xihe.training.interrupts import deferred_signals
+from xihe.base.cli import run
+from xihe.base.console import log
+from xihe.base.errors import UserError
+from xihe.base.interrupts import deferred_signals
 
 
 class Trainer:

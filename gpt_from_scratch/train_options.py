@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from gpt_from_scratch.flags import DeviceFlags
-from xihe.cli import REQUIRED, option
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.base.flags import REQUIRED, option
 
 
 @dataclass(kw_only=True)

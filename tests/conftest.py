@@ -10,7 +10,7 @@ import convert_model
 import full_sft
 import pretrain
 from tests.support import CHATS, TINY, chat_rows, document_rows, write_rows
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -55,7 +55,7 @@ def chats(tmp_path_factory):
 def tuned(tmp_path_factory, documents, chats, own_environment):
     """An Instruct checkpoint that knows CHATS by heart. Tests must not write to its folder."""
     common = {"save_dir": tmp_path_factory.mktemp("tuned"), "max_seq_len": 96, "device": "cpu"}
-    base = pretrain.main(pretrain.Options(data_path=[documents], max_steps=2, **TINY, **common))
+    base = pretrain.main(pretrain.Options(data_path=[documents], max_steps=2, **TINY, **common)).target
     full_sft.main(full_sft.Options(data_path=[chats], max_steps=150, learning_rate=5e-3, **common))
     return base.as_role("Instruct")
 
@@ -63,7 +63,7 @@ def tuned(tmp_path_factory, documents, chats, own_environment):
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory, tuned):
     folder = tmp_path_factory.mktemp("exported") / "Tuned-HF"
-    convert_model.main(convert_model.Options(save_dir=tuned.save_dir, transformers_path=folder))
+    convert_model.main(convert_model.Options(save_dir=tuned.save_dir, output_path=folder))
     return folder
 
 

@@ -14,15 +14,17 @@ import pytest
 import torch
 
 import pretrain
-from model import XiheConfig, XiheForCausalLM
-from xihe.adapters.stored import METHODS, StoredAdapter, find_adapter
-from xihe.checkpoint import Checkpoint
+from xihe.adapters import METHODS
+from xihe.base.interrupts import Interrupted
 from xihe.data.records import as_messages
-from xihe.result import Description, RoleFacts
-from xihe.tokenizer import Tokenizer
-from xihe.training.gradient import Accumulator
-from xihe.training.report import read_metrics
-from xihe.weights import trained_weights
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheConfig, XiheForCausalLM
+from xihe.store.adapter import StoredAdapter
+from xihe.store.artifact import Description, RoleFacts
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.runs import read_metrics
+from xihe.store.weights import trained_weights
+from xihe.training import loop
 
 REPO = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,15 +63,14 @@ def random_adapter(model, method, **settings):
 def train_adapter(folder, data, method, **settings):
     module = importlib.import_module(f"{method}_sft")
     defaults = {"batch_size": 2, "log_interval": 1, "device": "cpu"}
-    module.main(module.Options(save_dir=folder, data_path=[data], **defaults | settings))
-    name = Checkpoint.find(folder, settings.get("model_name"), settings.get("init_from")).name
-    return StoredAdapter(find_adapter(folder, name, method, settings.get(f"{method}_name", "Default")), folder)
+    result = module.main(module.Options(save_dir=folder, data_path=[data], **defaults | settings))
+    return StoredAdapter(result.path, folder)
 
 
 def save_model(model, folder, chat=True, context=128):
     checkpoint = Checkpoint(folder, "Random", "Instruct" if chat else "Base")
     facts = RoleFacts(chat, context, model.config.rope_theta)
-    checkpoint.store(model.state_dict(), Description(vars(model.config), Tokenizer.load(), facts))
+    checkpoint.store(model.state_dict(), Description(model.config, Tokenizer.load(), facts))
     return checkpoint
 
 
@@ -91,7 +92,7 @@ def chat_rows(pairs):
 def train(folder, data, **settings):
     """Pretrain a tiny model in this process."""
     defaults = {**TINY, "model_name": "Tiny", "batch_size": 2, "max_seq_len": 32, "log_interval": 1, "device": "cpu"}
-    return pretrain.main(pretrain.Options(save_dir=folder, data_path=[data], **defaults | settings))
+    return pretrain.main(pretrain.Options(save_dir=folder, data_path=[data], **defaults | settings)).target
 
 
 def as_flags(settings):
@@ -121,23 +122,22 @@ def run(command, *, cwd=None, stdin="", check=True, **env):
 @contextmanager
 def interrupted(step, halfway=False, number=signal.SIGINT):
     """Send this process a real signal during an update: at its end, or after its first batch."""
-    accumulate = Accumulator.accumulate
+    train_step = loop.train_step
 
-    def signalling(self, update, backward, give_up):
-        batches = []
+    def signalling(model, update, *rest):
+        if update.step != step:
+            return train_step(model, update, *rest)
+        if halfway:
+            with model.norm.register_forward_hook(lambda *_: signal.raise_signal(number)):
+                return train_step(model, update, *rest)
+        stats = train_step(model, update, *rest)
+        signal.raise_signal(number)
+        return stats
 
-        def counting(loss):
-            backward(loss)
-            batches.append(loss)
-            if update.step == step and len(batches) == (1 if halfway else len(update.batches)):
-                signal.raise_signal(number)
-
-        return accumulate(self, update, counting, give_up)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(Accumulator, "accumulate", signalling)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted) as stop:
+        patch.setattr(loop, "train_step", signalling)
         yield
-    assert stop.value.code == 128 + number
+    assert stop.value.signal == number
 
 
 def column(checkpoint, key):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import check_data
-from dataset import load_data, train_and_validation
 from tests.support import chat_rows, document_rows, write_rows
-from xihe.cli import parse
+from xihe.base.errors import UserError
+from xihe.base.flags import parse
 from xihe.data import cache
-from xihe.errors import UserError
+from xihe.dataset import load_data, train_and_validation
 from xihe.training.options import TrainOptions
 
 LONG = "word " * 100

@@ -21,10 +21,11 @@ from tests.support import (
     train_adapter,
     write_rows,
 )
-from xihe.checkpoint import Checkpoint
-from xihe.devices import choose_device
+from xihe.base.devices import choose_device
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import find_role
 
 GPU = choose_device("auto")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")]
@@ -88,7 +89,7 @@ def test_dpo_starts_level_with_its_reference_and_moves(tmp_path, tuned):
     pairs = write_rows(tmp_path / "p.jsonl", [{"prompt": f"{n}?", "chosen": "好", "rejected": "no"} for n in range(8)])
     settings = {"device": str(GPU), "epochs": 4, "learning_rate": 1e-3, "log_interval": 1}
     dpo.main(dpo.Options(save_dir=folder, data_path=[pairs], **settings))
-    margins = column(Checkpoint.find(folder, None, "DPO"), "margin")
+    margins = column(find_role(folder, None, "DPO"), "margin")
     assert margins[0] == pytest.approx(0, abs=1e-3) and margins[-1] > 0.1
 
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 import transformers
 from torch._subclasses import FakeTensorMode
 
-from model import Packing, XiheConfig, XiheForCausalLM, balance_loss, causal_attention, linear
 from tests.support import MOE, random_model
+from xihe.model import Packing, XiheConfig, XiheForCausalLM, balance_loss, blockwise_attention, linear
 
 both_kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
 
@@ -143,15 +143,18 @@ def test_a_prefix_of_real_keys_and_values_acts_as_the_tokens_that_made_them():
     model(head, cache=cache)
     prefix = torch.stack([cache.keys[:, 0], cache.values[:, 0]], dim=1)
     expected = model(torch.cat([head, tail])).logits[5:]
-    close(model(torch.cat([tail[:2], tail]), [2, 7], prefix_kv=prefix).logits[2:], expected)
+
+    def with_prefix(ids, **settings):
+        return model.head(model.run_layers(model.embed_tokens(ids), prefix_kv=prefix, **settings)[0])
+
+    close(with_prefix(torch.cat([tail[:2], tail]), lengths=[2, 7])[2:], expected)
     cache = model.new_cache(1, 7)
-    close(torch.cat([model(part, cache=cache, prefix_kv=prefix).logits for part in tail.split(4)]), expected)
+    close(torch.cat([with_prefix(part, cache=cache) for part in tail.split(4)]), expected)
 
 
-def test_embeddings_can_stand_in_for_ids_and_logits_can_be_selected():
+def test_logits_can_be_selected():
     model, ids, wanted = random_model(), tokens(10), torch.tensor([2, 9])
-    selected = model(lengths=[4, 6], inputs_embeds=model.embed_tokens(ids), logits_at=wanted).logits
-    close(selected, model(ids, [4, 6]).logits[wanted])
+    close(model(ids, [4, 6], logits_at=wanted).logits, model(ids, [4, 6]).logits[wanted])
 
 
 @both_kinds
@@ -216,23 +219,23 @@ def test_attention_in_blocks_is_torchs_causal_attention(length, heads, kv_heads)
     qkv = [
         torch.randn(2, length, count, 8, requires_grad=True).transpose(1, 2) for count in (heads, kv_heads, kv_heads)
     ]
-    found = causal_attention(*qkv)
+    found = blockwise_attention(*qkv)
     expected = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
-    slope = torch.randn_like(expected)
+    grad_output = torch.randn_like(expected)
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(output, qkv, slope) for output in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(output, qkv, grad_output) for output in (found, expected)))
 
 
 @pytest.mark.parametrize("rows", [1, 5, 32])
 @pytest.mark.parametrize("outputs", [1, 7, 24, 64])
-def test_the_product_for_decoding_is_the_plain_one(rows, outputs):
+def test_the_matmul_for_decoding_is_the_plain_one(rows, outputs):
     torch.manual_seed(0)
     x, weight = torch.randn(rows, 12), torch.randn(outputs, 12)
     torch.testing.assert_close(linear(x, weight, training=False), x @ weight.T)
 
 
 @pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
-def test_spare_rows_change_no_output_and_no_gradient(monkeypatch, kind):
+def test_padding_to_a_multiple_changes_no_output_and_no_gradient(monkeypatch, kind):
     model, lengths = random_model(**kind).train(), [5, 140, 33]
 
     def results():
@@ -241,5 +244,7 @@ def test_spare_rows_change_no_output_and_no_gradient(monkeypatch, kind):
         return logits, balance, torch.autograd.grad(loss, list(model.parameters()))
 
     expected = results()
-    monkeypatch.setattr("model.spare_rows", lambda _, count, multiple: -count % multiple)  # in fp32, where it is exact
+    monkeypatch.setattr(
+        "xihe.model.pad_to_multiple", lambda _, count, multiple: -count % multiple
+    )  # in fp32, where it is exact
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)

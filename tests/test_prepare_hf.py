@@ -6,9 +6,9 @@ import pyarrow.parquet
 import pytest
 
 import prepare_hf
-from dataset import load_data
 from tests.support import write_rows
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.dataset import load_data
 
 ROWS = [
     {"Task": "Pad 7", "Extra": "", "Good": "007", "Bad": "7"},

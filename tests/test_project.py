@@ -10,33 +10,65 @@ import tomllib
 import pytest
 
 from tests.support import REPO, run, script, write_rows
-from xihe.__main__ import COMMANDS
-from xihe.cli import parse
-from xihe.errors import UserError
-from xihe.training.report import read_metrics
+from xihe.base.errors import UserError
+from xihe.base.flags import parse
+from xihe.scripts import COMMANDS
+from xihe.store.runs import read_metrics
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text(encoding="utf-8"))
 NOT_REQUIRED = ("trackers", "test", "lint", "easyocr")  # easyocr's torchvision could replace the user's torch
 ROOT_MODULES = {path.stem for path in REPO.glob("*.py")} - {"make_smoke_data"}
 
 
+# Each imports only those before it. The root scripts stand last, and do not import one another.
+LAYERS = [
+    *("base", "data", "model", "dataset", "adapters", "store", "inference", "training", "objectives", "evaluation"),
+    *("serving", "documents", "synthesis", "starter", "convert", "hf", "api", "scripts", "__main__"),
+]
+
+
 def imports(path):
-    nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in names}
+    """The full names of all that a file imports, inside functions too."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level or path.name == "modeling_xihe.py"  # which is only ever imported from an export
+            names |= {f"{node.module}.{alias.name}" for alias in node.names if not node.level}
+    return names
 
 
-def test_imports_point_one_way():
-    assert imports(REPO / "model.py") - sys.stdlib_module_names == {"torch"}
-    assert not imports(REPO / "dataset.py") & set(COMMANDS)
-    assert not [path for path in (REPO / "xihe").rglob("*.py") if imports(path) & ROOT_MODULES]
+def layer_of(name):
+    """Of a name in the package. What xihe/__init__.py hands out lazily counts as the API."""
+    part = name.split(".")[1]
+    return "base" if part in ("ROOT", "__version__") else part if part in LAYERS else "api"
+
+
+def test_each_layer_imports_only_those_before_it():
+    files = {path: path.relative_to(REPO).parts[1].removesuffix(".py") for path in (REPO / "xihe").rglob("*.py")}
+    files |= {REPO / "model.py": "model", REPO / "dataset.py": "dataset"}
+    del files[REPO / "xihe" / "__init__.py"]
+    assert set(files.values()) == set(LAYERS)
+    for path, layer in files.items():
+        assert "xihe" not in imports(path), path  # which would reach any layer
+        ours = {name for name in imports(path) if name.startswith("xihe.")}
+        assert not {name for name in ours if LAYERS.index(layer_of(name)) > LAYERS.index(layer)}, path
+
+
+def test_the_model_needs_only_torch_and_no_root_file_is_imported_by_its_bare_name():
+    """A bare `import model` would find a user's own model.py, or give each class a second identity."""
+    tops = {path: {name.partition(".")[0] for name in imports(path)} for path in REPO.glob("*.py")}
+    tops |= {path: {name.partition(".")[0] for name in imports(path)} for path in (REPO / "xihe").rglob("*.py")}
+    assert tops[REPO / "model.py"] - sys.stdlib_module_names == {"torch"}
+    assert not [path for path, names in tops.items() if names & ROOT_MODULES]
 
 
 def test_every_script_is_listed_and_packaged():
     assert {*COMMANDS, "model", "dataset"} == ROOT_MODULES
     packaged = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
-    assert packaged == {name: f"xihe/scripts/{name}" for name in ["model", *(f"{n}.py" for n in ROOT_MODULES)]}
+    wanted = {name: f"xihe/{name}" for name in ("model", "model.py", "dataset.py")}
+    assert packaged == wanted | {f"{name}.py": f"xihe/scripts/{name}.py" for name in COMMANDS}
     listing = [line.split(maxsplit=1) for line in run([sys.executable, "-m", "xihe"]).stdout.splitlines()[2:]]
     assert [name for name, _description in listing] == list(COMMANDS)
 

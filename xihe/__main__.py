@@ -1,48 +1,17 @@
 """The `xihe` command: `xihe NAME ...` is `python NAME.py ...`, from any folder."""
 
 import ast
-import os
-import signal
-import subprocess
+import runpy
 import sys
+from pathlib import Path
 
-from xihe import ROOT, __version__
-
-COMMANDS = (
-    "quickstart",
-    "prepare_text",
-    "check_data",
-    "train_tokenizer",
-    "prepare_hf",
-    "gene",
-    "prepare_md_qa",
-    "prepare_identity",
-    "pretrain",
-    "cpt",
-    "full_sft",
-    "lora_sft",
-    "qlora_sft",
-    "bitfit_sft",
-    "ia3_sft",
-    "prompt_sft",
-    "ptuning_sft",
-    "prefix_sft",
-    "peft_sft",
-    "distill_generate",
-    "distillation",
-    "dpo",
-    "trl_dpo",
-    "chat",
-    "eval_model",
-    "convert_model",
-    "serve",
-)
+from xihe import __version__, scripts
 
 
 def overview() -> str:
     lines = ["usage: xihe COMMAND [flags]    (xihe COMMAND --help lists the flags)", ""]
-    for name in COMMANDS:
-        docstring = ast.get_docstring(ast.parse((ROOT / f"{name}.py").read_bytes())) or ""
+    for name in scripts.COMMANDS:
+        docstring = ast.get_docstring(ast.parse(Path(scripts.__path__[-1], f"{name}.py").read_bytes())) or ""
         lines.append(f"  {name:<18}{docstring.splitlines()[0]}")
     return "\n".join(lines)
 
@@ -53,15 +22,10 @@ def main() -> None:
         print(f"xihe {__version__}" if name == "--version" else overview())
         return
     script = name.removesuffix(".py").replace("-", "_")
-    if script not in COMMANDS:
+    if script not in scripts.COMMANDS:
         sys.exit(f"error: there is no command {name!r}\n{overview()}")
-    # Started as a script, it finds model.py and dataset.py beside it, unless PYTHONSAFEPATH forbids that.
-    command = [sys.executable, str(ROOT / f"{script}.py"), *flags]
-    os.environ.pop("PYTHONSAFEPATH", None)
-    if sys.platform == "win32":  # exec would return to the shell at once. Ctrl-C reaches the child by itself.
-        signal.signal(signal.SIGINT, lambda *_: None)
-        sys.exit(subprocess.call(command))
-    os.execv(sys.executable, command)
+    sys.argv[1:] = flags
+    runpy.run_module(f"xihe.scripts.{script}", run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

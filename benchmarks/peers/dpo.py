@@ -1,19 +1,21 @@
 """Align with trl's DPOTrainer, on our pairs. It scores the reference once, so it needs no second model either."""
 
+import sys
+
 import datasets
 from trl import DPOConfig
 
 from benchmarks.peers.models import llama_with_weights, stock_tokenizer
 from benchmarks.peers.trainer import arguments, train
-from dataset import train_and_validation
 from dpo import Options
-from xihe.cli import run
+from xihe.base.flags import parse
+from xihe.dataset import train_and_validation
 from xihe.hf.dpo import TokenizedDPOTrainer, as_trl_row
-from xihe.training.stage import find_source
+from xihe.training.stage import find_start
 
 
 def main(options: Options) -> None:
-    source = find_source(options)
+    source = find_start(options)
     model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
     pairs, _ = train_and_validation("pair", source.tokenizer(), options)
     rows = datasets.Dataset.from_list([as_trl_row(pairs, index) for index in range(len(pairs))])
@@ -22,4 +24,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    run(main, Options)
+    main(parse(Options, sys.argv[1:]))  # not cli.run, which would tune the allocator

@@ -1,5 +1,6 @@
 """Fine-tune with trl's SFTTrainer, on our tokens and targets."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,10 @@ from trl import SFTConfig, SFTTrainer
 import full_sft
 from benchmarks.peers.models import llama_with_weights, stock_tokenizer
 from benchmarks.peers.trainer import arguments, train
-from dataset import train_and_validation
-from xihe.cli import option, run
+from xihe.base.flags import option, parse
+from xihe.dataset import train_and_validation
 from xihe.hf.trainer import IGNORED
-from xihe.training.stage import find_source
+from xihe.training.stage import find_start
 
 
 @dataclass(kw_only=True)
@@ -23,7 +24,7 @@ class Options(full_sft.Options):
 
 
 def main(options: Options) -> None:
-    source = find_source(options)
+    source = find_start(options)
     model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
     data, _ = train_and_validation("chat", source.tokenizer(), options)
     length = options.max_seq_len
@@ -36,4 +37,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    run(main, Options)
+    main(parse(Options, sys.argv[1:]))  # not cli.run, which would tune the allocator

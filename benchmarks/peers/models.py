@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import transformers
 
-from model import XiheConfig, XiheForCausalLM
-from xihe.checkpoint import Checkpoint
-from xihe.devices import choose_device
-from xihe.export.shells import choose_shell, shell_config, shell_tensors
+from xihe.base.devices import choose_device
+from xihe.convert.shells import choose_shell, shell_config, shell_tensors
+from xihe.model import XiheConfig
+from xihe.store.checkpoint import Checkpoint
 
 
 def stock_device(name: str) -> torch.device:
@@ -25,7 +25,7 @@ def new_model(shape: XiheConfig, context: int, **settings: Any) -> Any:
 
 
 def llama_with_weights(source: Checkpoint, **settings: Any) -> Any:
-    ours = source.load(XiheForCausalLM.from_state)
+    ours = source.load()
     model = new_model(ours.config, source.facts().max_seq_len, **settings)
     model.load_state_dict(shell_tensors("llama", ours.config, ours.state_dict()) | {"lm_head.weight": ours.head_weight})
     return model

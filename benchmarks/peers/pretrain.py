@@ -1,5 +1,6 @@
 """Pretrain Llama or Qwen2-MoE with transformers' Trainer, on our tokens and our validation set."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,14 @@ import transformers
 import pretrain
 from benchmarks.peers.models import new_model
 from benchmarks.peers.trainer import arguments, train
-from dataset import Dataset, train_and_validation
-from xihe.allocator import keep_freed_memory
-from xihe.cli import option, run
-from xihe.console import log
-from xihe.devices import autocast
-from xihe.evaluation.loss import mean_loss
-from xihe.hf.as_native import AsNative
-from xihe.tokenizer import Tokenizer
-from xihe.training.objective import next_token_loss
+from xihe.base.cli import keep_freed_memory
+from xihe.base.console import log
+from xihe.base.devices import autocast
+from xihe.base.flags import option, parse
+from xihe.data.tokenizer import Tokenizer
+from xihe.dataset import Dataset, train_and_validation
+from xihe.hf.wrapper import HFModel
+from xihe.training.objective import evaluate, next_token_loss
 
 
 @dataclass(kw_only=True)
@@ -46,9 +46,9 @@ def main(options: Options) -> None:
     train(transformers.Trainer(model, args, train_dataset=blocks(data, options.max_seq_len)))
     if len(validation):
         with autocast(model.device, torch.bfloat16 if args.bf16 else torch.float32):
-            loss = mean_loss(AsNative(model), validation, next_token_loss, options.batch_size)
+            loss = evaluate(HFModel(model), validation, next_token_loss, options.batch_size)["loss"]
         log(f"val_loss {loss:.4f}")
 
 
 if __name__ == "__main__":
-    run(main, Options)
+    main(parse(Options, sys.argv[1:]))  # not cli.run, which would tune the allocator

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from benchmarks.peers.models import stock_device
-from xihe.console import log
+from xihe.base.console import log
 from xihe.hf.trainer import on_one_card
 from xihe.training.options import TrainOptions
 

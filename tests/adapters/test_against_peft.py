@@ -7,8 +7,8 @@ import transformers
 
 from tests.support import MOE, random_adapter, random_model, save_model
 from xihe.adapters.projections import PROJECTIONS
-from xihe.export.folder import export
-from xihe.weights import trained_weights
+from xihe.convert.folder import export
+from xihe.store.weights import trained_weights
 
 IDS = torch.arange(24).view(2, 12) * 31 + 200
 TASK = {"task_type": "CAUSAL_LM"}

@@ -5,15 +5,15 @@ import copy
 import pytest
 import torch
 
-from model import XiheForCausalLM
 from tests.support import MOE, random_adapter, random_model
+from xihe.adapters import METHODS
 from xihe.adapters.lora import LoRA
 from xihe.adapters.projections import plain_weights
-from xihe.adapters.stored import METHODS
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
-from xihe.weights import trained_weights
+from xihe.model import XiheForCausalLM
+from xihe.store.weights import trained_weights
 
 every_method = pytest.mark.parametrize("method", METHODS)
 dense_and_moe = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
@@ -117,7 +117,7 @@ def test_half_precision_gives_nearly_the_same_gradient(method, kind):
 def test_merged_equals_unmerged_however_often_it_is_merged(method, settings, kind):
     model = random_adapter(base(kind), method, **settings)
     first, second = (copy.deepcopy(plain_weights(model, merge=True)) for _ in range(2))
-    merged = XiheForCausalLM.from_state(vars(model.config), second)
+    merged = XiheForCausalLM.from_state_dict(model.config, second)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(merged(IDS, LENGTHS).logits, model(IDS, LENGTHS).logits, atol=2e-4, rtol=0)
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from model import GroupedLinear, XiheConfig, XiheForCausalLM
 from tests.support import MOE, random_adapter, random_model
 from xihe.adapters.projections import project
 from xihe.adapters.qlora import SCALE_LEVELS, NF4Projection, QLoRA
+from xihe.model import GroupedLinear, XiheConfig, XiheForCausalLM
 from xihe.training.compiler import parts_to_compile
 
 

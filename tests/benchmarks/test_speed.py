@@ -17,10 +17,10 @@ from benchmarks.peers import full_sft as trl_sft
 from benchmarks.peers.models import new_model
 from benchmarks.setting import Setting
 from benchmarks.turns import in_turns
-from model import XiheConfig
 from tests.support import MOE, TINY, random_model, write_rows
-from xihe.cli import parse
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.base.flags import parse
+from xihe.model import XiheConfig
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 
@@ -100,7 +100,7 @@ def test_the_shortest_run_that_reaches_the_loss_counts(monkeypatch, needed, made
 def test_one_command_compares_a_step_and_prints_json(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(shapes.SHAPES, "4.6M", shapes.SHAPES["tiny"])
     monkeypatch.setattr("benchmarks.steps.matmul_rate", lambda *_: 1e12)
-    speed.main(Setting(only="step", samples=2, batch_size=2, max_seq_len=16, json=True, output_dir=tmp_path))
+    speed.main(Setting(only="step", samples=2, batch_size=2, max_seq_len=16, json=True, output_path=tmp_path))
     printed = json.loads(capsys.readouterr().out)
     assert printed == json.loads((tmp_path / "speed.json").read_bytes())
     ours, theirs, _ = printed["results"][0]["sides"].values()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from train_tokenizer import train_bpe
 from xihe.data.records import Chat, Turn
-from xihe.tokenizer import BUILT_IN
+from xihe.data.tokenizer import BUILT_IN
 
 AWKWARD = st.lists(st.sampled_from(["\n", " ", "\r\n", "\t", "a", "好", "🙂", ".", "'s", "7", "<think>"]), min_size=1)
 

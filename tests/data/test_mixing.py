@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from dataset import train_and_validation
 from tests.support import write_rows
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.dataset import train_and_validation
 from xihe.training.options import RunOptions
 
 

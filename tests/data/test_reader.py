@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import run
+from xihe.base.errors import UserError
 from xihe.data import jsonfile
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Chat, Document, Turn
 from xihe.data.sources import find_files
-from xihe.errors import UserError
 
 ROWS = [{"text": "你好\u2028world"}, {"text": "two\nlines"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from xihe.base.errors import UserError
 from xihe.data.split import hold_out
-from xihe.errors import UserError
 
 
 def hashes(count, seed=0):

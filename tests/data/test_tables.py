@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataset import load_data
+from xihe.base.errors import UserError
 from xihe.data import tables, textfile
 from xihe.data.layouts import parse_record
 from xihe.data.reader import read_records
 from xihe.data.sources import find_files
-from xihe.errors import UserError
+from xihe.dataset import load_data
 
 EXCHANGES = [
     ["退货需要几天？", "一般是三到五个工作日，\n节假日顺延。"],

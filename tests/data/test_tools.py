@@ -8,10 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataset import load_data
 from tests.support import write_rows
 from xihe.data.messages import parse_chat
-from xihe.tokenizer import BUILT_IN
+from xihe.data.tokenizer import BUILT_IN
+from xihe.dataset import load_data
 
 TOOL = {"name": "getWeather", "parameters": {"type": "object", "properties": {"cityName": {"maxLength": 20}}}}
 CALL = {"name": "getWeather", "arguments": {"cityName": "北京", "days": 2, "scale": 1.5, "exact": True, "at": None}}

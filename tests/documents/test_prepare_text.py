@@ -6,8 +6,8 @@ import pytest
 
 import prepare_text
 from tests.support import run, script, write_rows
+from xihe.base.errors import UserError
 from xihe.documents.workers import map_in_processes
-from xihe.errors import UserError
 
 RIVER = "黄河发源于青藏高原，流经九个省区之后注入渤海。"
 MOON = "The moon goes round the earth once a month."
@@ -24,7 +24,7 @@ def rows_of(path):
 
 
 def prepare(inputs, output, **settings):
-    prepare_text.main(prepare_text.Options(input_dir=list(map(str, inputs)), output_path=output, **settings))
+    prepare_text.main(prepare_text.Options(data_path=list(map(str, inputs)), output_path=output, **settings))
 
 
 def test_the_tutorials_command(tmp_path, tokenizer):

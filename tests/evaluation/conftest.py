@@ -3,7 +3,7 @@ import json
 import pytest
 
 import eval_model
-from xihe.cli import parse
+from xihe.base.flags import parse
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from tests.support import random_model, save_model, write_rows
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.convert.folder import export
 from xihe.evaluation.choices import Choices
 from xihe.evaluation.task import chance_scores
-from xihe.export.folder import export
 
 HEADER = ",Question,A,B,C,D,Answer\n"
 SUMS = HEADER + "".join(f"{n},{n}加一等于___,{n + 1},零,很多很多,不知道,{'ABCD'[n % 4]}\n" for n in range(12))

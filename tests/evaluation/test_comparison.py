@@ -7,13 +7,13 @@ import weakref
 import pytest
 import torch
 
-from model import XiheForCausalLM
 from tests.support import CHATS, MOE, chat_rows, random_model, save_model, train_adapter, write_rows
-from xihe.checkpoint import Checkpoint
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.data.tokenizer import Tokenizer
 from xihe.evaluation.answers import repetition
-from xihe.result import Description, RoleFacts
-from xihe.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
+from xihe.store.artifact import Description, RoleFacts
+from xihe.store.checkpoint import Checkpoint
 
 PAIRS = [{"prompt": question, "chosen": answer, "rejected": "No."} for question, answer in CHATS]
 
@@ -24,7 +24,7 @@ def folder(tmp_path_factory, chats, own_environment):
     folder = tmp_path_factory.mktemp("models")
     save_model(random_model(1, vocab_size=6400), folder, chat=False, context=16)
     save_model(random_model(2, vocab_size=6400), folder)
-    train_adapter(folder, chats, "lora", max_steps=2, lora_name="Mine")
+    train_adapter(folder, chats, "lora", max_steps=2, adapter_name="Mine")
     return folder
 
 
@@ -43,14 +43,14 @@ def test_every_result_is_that_of_the_model_alone_at_the_shortest_length(folder, 
 
 
 def test_one_model_is_in_memory_at_a_time(folder, tmp_path, evaluate, monkeypatch):
-    built, build = [], XiheForCausalLM.from_state
+    built, build = [], XiheForCausalLM.from_state_dict
 
     def watching(config, weights):
         assert not any(model() for model in built)
         built.append(weakref.ref(model := build(config, weights)))
         return model
 
-    monkeypatch.setattr(XiheForCausalLM, "from_state", watching)
+    monkeypatch.setattr(XiheForCausalLM, "from_state_dict", watching)
     pairs = write_rows(tmp_path / "pairs.jsonl", PAIRS)
     gc.disable()  # a cycle would keep a model until some later collection
     try:
@@ -143,7 +143,7 @@ def test_another_model_is_compared_only_under_the_same_tokenizer(folder, tmp_pat
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     model, other = random_model(vocab_size=6400, **MOE), Tokenizer(tokenizer.definition.replace("<think>", "<ponder>"))
     for name, its_tokenizer in (("Same", tokenizer), ("Other", other)):
-        description = Description(vars(model.config), its_tokenizer, RoleFacts(False, 32, 1e6))
+        description = Description(model.config, its_tokenizer, RoleFacts(False, 32, 1e6))
         Checkpoint(tmp_path, name, "Base").store(model.state_dict(), description)
     assert list(evaluate(tmp_path, documents, "--compare", "Random-Base,Same-Base")["expert_load"]) == ["Same-Base"]
     with pytest.raises(UserError, match="different tokenizers"):

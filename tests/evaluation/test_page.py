@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import MOE, random_model, save_model, train, write_rows
-from xihe.errors import UserError
-from xihe.tokenizer import Tokenizer
-from xihe.training.report import read_metrics
+from xihe.base.errors import UserError
+from xihe.data.tokenizer import Tokenizer
+from xihe.store.runs import read_metrics
 
 HTML = '</div></td><img src="x" onerror="document.title=1"><script>document.title=2</script> &amp; {{ 7 * 7 }} 汉字'
 

@@ -8,10 +8,9 @@ import pytest
 import cpt
 import dpo
 import full_sft
-from model import XiheForCausalLM
 from tests.support import CHATS, chat_rows, document_rows, interrupted, train, train_adapter, write_rows
-from xihe.files import read_json, write_json
-from xihe.result import Description
+from xihe.base.files import read_json, write_json
+from xihe.store.artifact import Description
 
 ROWS = document_rows(20, longest=40)
 GENERAL, DOMAIN, UNSEEN = ROWS[:3], ROWS[3:8], ROWS[8:]
@@ -72,8 +71,8 @@ def test_a_role_trained_onto_itself_and_resumed_keeps_its_past(base, tmp_path, o
 def test_adapters_and_what_they_are_merged_into(base, tmp_path, overlap):
     stage(full_sft, tmp_path, chat_rows(CHATS[:1]))
     adapter = train_adapter(tmp_path, write_rows(tmp_path / "a.jsonl", chat_rows(CHATS[1:3])), "lora")
-    config, weights = adapter.merged(XiheForCausalLM.from_state)
-    description = Description(config, adapter.tokenizer(), adapter.facts())
+    merged = adapter.merged()
+    weights, description = merged.state_dict(), Description(merged.config, adapter.tokenizer(), adapter.facts())
     base.as_role("Merged").store(weights, description, made_from=adapter.run_dir)
     base.as_role("Foreign").store(weights, description)
     stage(dpo, tmp_path, PAIRS[3:7], peft_method="lora")

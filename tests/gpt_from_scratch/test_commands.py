@@ -10,8 +10,8 @@ from gpt_from_scratch.backend import choose_backend
 from gpt_from_scratch.generate import pick_token
 from gpt_from_scratch.tokenizer import Tokenizer
 from tests.support import CHATS, REPO, run
-from xihe.cli import parse
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.base.flags import parse
 
 COMMANDS = {"prepare_data", "train", "sample", "score", "filter_dataset", "build_curriculum", "build_math_drill"}
 
@@ -65,7 +65,7 @@ def test_the_whole_route_imports_numpy_and_nothing_else(tmp_path, chats):
     program = """if True:
         import importlib, sys
         before = set(sys.modules)
-        from xihe.cli import parse
+        from xihe.base.flags import parse
         for line in sys.stdin:
             name, *flags = line.split()
             command = importlib.import_module(f"gpt_from_scratch.{name}")

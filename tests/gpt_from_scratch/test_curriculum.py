@@ -7,7 +7,7 @@ from gpt_from_scratch import build_curriculum, build_math_drill, filter_dataset
 from gpt_from_scratch.chats import read_chats
 from gpt_from_scratch.flags import InputFlags
 from tests.support import chat_rows, write_rows
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 FINE = "这是一个足够长的正常回答。"
 PAIRS = [

@@ -9,8 +9,8 @@ from gpt_from_scratch.corpus import read_corpus, read_tokenizer
 from gpt_from_scratch.tokenizer import BOS, EOS, UNK, Tokenizer, train_tokenizer
 from gpt_from_scratch.windows import Windows
 from tests.support import CHATS, REPO
+from xihe.base.errors import UserError
 from xihe.data.records import Chat, Turn
-from xihe.errors import UserError
 
 TEXT = "用户：助手：\n机器学习，机器学习 the cat the cat 2024 2024 <eos> 好龘🙂"
 TURNS = (Turn("user", "机器"), Turn("assistant", "好"), Turn("user", "<eos>"), Turn("assistant", "\n学习"))

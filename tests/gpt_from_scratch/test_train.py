@@ -8,7 +8,7 @@ from gpt_from_scratch import train
 from gpt_from_scratch.checkpoint import Checkpoint
 from gpt_from_scratch.storage import sole_writer
 from tests.support import CHATS
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 PAIRS = [(f"第{n}问", "答" * (n % 9) + str(n)) for n in range(60)]
 

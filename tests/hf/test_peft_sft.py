@@ -9,21 +9,19 @@ from safetensors.torch import load_file
 
 import chat
 import peft_sft
-from dataset import load_data
-from model import XiheForCausalLM
 from tests.support import CHATS, MOE, SMOL, as_flags, chat_rows, random_model, run, save_model, script, write_rows
-from xihe.errors import UserError
-from xihe.evaluation.loss import mean_loss
-from xihe.export.folder import export
-from xihe.files import read_json
+from xihe.base.errors import UserError
+from xihe.base.files import read_json
+from xihe.base.interrupts import Interrupted
+from xihe.convert.folder import export
+from xihe.dataset import load_data
 from xihe.hf import trainer
-from xihe.hf.as_native import AsNative
-from xihe.hf.methods import RATES
-from xihe.hf.models import open_for_chat
+from xihe.hf.methods import LEARNING_RATES
+from xihe.hf.models import load_for_inference
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
-from xihe.training.objective import next_token_loss
-from xihe.training.report import read_metrics
+from xihe.store.runs import read_metrics
+from xihe.training.objective import evaluate, next_token_loss
 
 CPU = torch.device("cpu")
 
@@ -49,14 +47,16 @@ def exports(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["dense", "moe"])
-@pytest.mark.parametrize("method", RATES)
+@pytest.mark.parametrize("method", LEARNING_RATES)
 def test_each_method_learns_and_loads_again_for_chat(exports, tmp_path, chats, method, kind):
-    adapter, rows = tune(tmp_path, exports / kind, chats, method=method, batch_size=8, max_steps=6, val_path=[chats])
+    adapter, rows = tune(
+        tmp_path, exports / kind, chats, peft_method=method, batch_size=8, max_steps=6, val_path=[chats]
+    )
     assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.01
 
-    decoder, tokenizer = open_for_chat(str(adapter), None, CPU)
+    decoder, tokenizer = load_for_inference(str(adapter), None, CPU)
     data = load_data([chats], tokenizer, 512)
-    assert mean_loss(AsNative(decoder.model), data, next_token_loss, 3) == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
+    assert evaluate(decoder, data, next_token_loss, 3)["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
     (reply,) = generate(decoder, [data[0][0][:9].tolist()], Decoding(temperature=0, max_new_tokens=6), [])
     uncached = decoder.model(input_ids=torch.tensor([reply.prompt + reply.tokens[:-1]])).logits
     assert uncached[0, -6:].argmax(-1).tolist() == reply.tokens
@@ -67,16 +67,16 @@ def test_labels_are_shifted_once_and_no_target_is_lost(tuned, exported, tmp_path
     data = write_rows(tmp_path / "new.jsonl", chat_rows([(question, "Paris, 蓝色。") for question, _ in CHATS]))
     _, rows = tune(tmp_path, exported, data, batch_size=3, accumulation_steps=3, max_seq_len=max_seq_len)
     samples = load_data([data], tokenizer, max_seq_len)
-    native = mean_loss(tuned.load(XiheForCausalLM.from_state), samples, next_token_loss, 8)
+    native = evaluate(tuned.load(), samples, next_token_loss, 8)["loss"]
     assert [row["loss"] for row in rows] == [pytest.approx(native, rel=1e-5)]
     assert rows[0]["tokens"] == samples.summary()["tokens"]
 
 
 @pytest.mark.parametrize("method", ["lora", "prompt"])
 def test_the_update_does_not_depend_on_the_batch_split(exports, tmp_path, chats, method):
-    whole, _ = tune(tmp_path / "a", exports / "dense", chats, method=method, batch_size=8, epochs=2)
+    whole, _ = tune(tmp_path / "a", exports / "dense", chats, peft_method=method, batch_size=8, epochs=2)
     split = {"batch_size": 1, "accumulation_steps": 8, "gradient_checkpointing": True}
-    parts, _ = tune(tmp_path / "b", exports / "dense", chats, method=method, epochs=2, **split)
+    parts, _ = tune(tmp_path / "b", exports / "dense", chats, peft_method=method, epochs=2, **split)
     torch.testing.assert_close(weights(parts), weights(whole), atol=1e-4, rtol=0)
 
 
@@ -89,15 +89,15 @@ def test_two_ranks_train_what_one_does(exports, tmp_path, chats):
 
 @pytest.mark.parametrize("method", ["lora", "p_tuning", "ln_tuning"])
 def test_an_interrupted_run_resumes_exactly(exports, tmp_path, chats, monkeypatch, method):
-    settings = {"method": method, "batch_size": 3, "epochs": 3, "lora_dropout": 0.1}
+    settings = {"peft_method": method, "batch_size": 3, "epochs": 3, "lora_dropout": 0.1}
     unbroken, rows = tune(tmp_path / "a", exports / "dense", chats, **settings)
 
     def signalling(self, args, state, control, **_):
         if state.global_step == 4:
             signal.raise_signal(signal.SIGINT)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(trainer._Bridge, "on_step_end", signalling)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(trainer._RunCallback, "on_step_end", signalling)
         tune(tmp_path / "b", exports / "dense", chats, **settings)
     with pytest.raises(UserError, match="--restart"):
         tune(tmp_path / "b", exports / "dense", chats, **settings | {"epochs": 4})
@@ -137,7 +137,7 @@ def test_chat_gives_the_native_answer_and_refuses_a_changed_base(exported, expor
     ("settings", "message"),
     [
         ({"target_modules": "q_proj,query"}, "no module named query"),
-        ({"method": "prefix", "gradient_checkpointing": True}, "prefix_sft.py"),
+        ({"peft_method": "prefix", "gradient_checkpointing": True}, "prefix_sft.py"),
         ({"lora_dropout": 0.1}, "dropout"),
     ],
 )

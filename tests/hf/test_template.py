@@ -4,10 +4,10 @@ import pytest
 import tokenizers
 import transformers
 
-from dataset import load_data
 from tests.support import CHATS, SMOL, chat_rows, write_rows
+from xihe.base.errors import UserError
 from xihe.data.records import BadRow, Chat, Turn
-from xihe.errors import UserError
+from xihe.dataset import load_data
 from xihe.hf.models import load_tokenizer
 from xihe.hf.template import TemplateTokenizer
 

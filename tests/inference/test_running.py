@@ -2,10 +2,9 @@ import random
 
 import pytest
 
-import model as model_file
 from tests.support import MOE, random_adapter, random_model
-from xihe.inference.generate import Reply, Row, generate
-from xihe.inference.running import RunningBatch
+from xihe import model as model_file
+from xihe.inference.generate import Reply, Row, RunningBatch, generate
 from xihe.inference.sampling import Decoding, Sampler
 
 

@@ -5,14 +5,13 @@ from threading import Thread
 import openai
 import pytest
 
-from model import XiheForCausalLM
 from tests.support import train_adapter
 from xihe.serving.options import ServingOptions
 from xihe.serving.server import Server
 
 
 def load(served):
-    return served.saved.load(XiheForCausalLM.from_state)
+    return served.saved.load()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import random_model
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
 
 
 class Puppet:

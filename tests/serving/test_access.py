@@ -2,7 +2,7 @@ import pytest
 import requests
 
 import serve
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 from xihe.serving.access import key_for
 
 

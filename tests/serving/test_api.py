@@ -9,13 +9,10 @@ import openai
 import pytest
 import requests
 
-from model import XiheForCausalLM
+import xihe
 from tests.serving.puppet import Puppet, eventually
 from tests.support import CHATS, random_model, save_model
 from xihe.data.chatml import answer_text
-from xihe.inference.conversation import Conversation
-from xihe.inference.sampling import Decoding
-from xihe.selection import RoleOptions
 
 HELLO = [{"role": "user", "content": "Say hello."}]
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
@@ -67,15 +64,14 @@ def test_an_answer_ends_where_it_is_told_to(server, tokenizer, settings, expecte
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 @pytest.mark.parametrize("choice", [{"role": "Base"}, {"role": "Instruct"}, {"peft_method": "prompt"}])
 def test_a_sampled_answer_equals_that_of_chat_py(server, folder, choice):
-    saved, settings = RoleOptions(save_dir=folder, **choice).checkpoint(), {"temperature": 2, "seed": 7, "top_p": 0.95}
-    decoding = Decoding(max_new_tokens=12, top_k=900, repetition_penalty=1.3, **settings)
-    chat = Conversation(saved.load(XiheForCausalLM.from_state), saved.tokenizer(), decoding, 96, saved.facts().chat)
-    settings |= {"model": saved.label, "max_tokens": 12, "extra_body": {"top_k": 900, "repetition_penalty": 1.3}}
-    assert content(ask(server, "从前", **settings)) == "".join(chat.ask("从前")) != ""
+    model, settings = xihe.load(folder, device="cpu", **choice), {"temperature": 2, "seed": 7, "top_p": 0.95}
+    chat = model.conversation(max_new_tokens=12, top_k=900, repetition_penalty=1.3, **settings)
+    settings |= {"model": model.name, "max_tokens": 12, "extra_body": {"top_k": 900, "repetition_penalty": 1.3}}
+    assert content(ask(server, "从前", **settings)) == chat.chat("从前") != ""
 
-    chat.chat, create = False, server.client.completions.create
+    model.is_chat, chat.history, create = False, [], server.client.completions.create
     streamed = "".join(chunk.choices[0].text for chunk in create(prompt=["从前"], stream=True, **settings))
-    assert create(prompt="从前", **settings).choices[0].text == streamed == "".join(chat.ask("从前"))
+    assert create(prompt="从前", **settings).choices[0].text == streamed == chat.chat("从前")
 
 
 def test_an_answer_is_cut_where_the_context_ends_and_a_longer_prompt_is_refused(start):
@@ -201,8 +197,8 @@ def test_weights_trained_while_serving_are_used_at_once(start, tmp_path):
     server = start(tmp_path, max_new_tokens=8)
     before = content(ask(server))
     saved = save_model(second, tmp_path)
-    chat = Conversation(second, saved.tokenizer(), Decoding(temperature=0, max_new_tokens=8), 128)
-    assert before != content(ask(server)) == "".join(chat.ask("Say hello."))
+    chat = xihe.Model("", second, saved.tokenizer(), 128, True).conversation(temperature=0, max_new_tokens=8)
+    assert before != content(ask(server)) == chat.chat("Say hello.")
     save_model(first, tmp_path, chat=False)
     assert ask(server, model="Random-Base").usage.completion_tokens == 8
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.serving.puppet import Puppet
 from tests.support import random_model, save_model
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 from xihe.inference.generate import Reply, Row
 from xihe.inference.sampling import Decoding, Sampler
 from xihe.serving.catalog import Catalog

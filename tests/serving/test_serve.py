@@ -10,7 +10,7 @@ import requests
 import serve
 from benchmarks import serving
 from tests.support import CHATS, TINY, environment, script
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 
 
 def test_it_answers_a_plain_post_and_stops_cleanly_on_ctrl_c(folder):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import prepare_identity
+from xihe.base.errors import UserError
 from xihe.data.layouts import parse_record
 from xihe.data.reader import read_records
-from xihe.errors import UserError
 
 
 def prepare(path, **settings):

@@ -8,23 +8,22 @@ import pytest
 import torch
 
 import full_sft
-from model import XiheForCausalLM
-from xihe.adapters.stored import METHODS
-from xihe.errors import UserError
-from xihe.files import read_json
-from xihe.selection import RoleOptions
+from xihe.adapters import METHODS
+from xihe.base.errors import UserError
+from xihe.base.files import read_json
+from xihe.store.find import RoleOptions
 
 STORED = Path(__file__).with_name("v1")
 
 
 def assert_computes_as_it_did(saved, tolerance=1e-3):
-    logits = saved.load(XiheForCausalLM.from_state)(torch.arange(12) * 7 + 20, [12]).logits[-1, :6]
+    logits = saved.load()(torch.arange(12) * 7 + 20, [12]).logits[-1, :6]
     assert logits.tolist() == pytest.approx(read_json(STORED / "logits.json")[saved.label], abs=tolerance)
 
 
 @pytest.mark.parametrize("method", [None, *METHODS])
 def test_a_role_and_its_adapters_open(method):
-    assert_computes_as_it_did(RoleOptions(save_dir=STORED, peft_method=method).checkpoint())
+    assert_computes_as_it_did(RoleOptions(save_dir=STORED, peft_method=method).find())
 
 
 def stored_copy(tmp_path, sliced):
@@ -42,7 +41,7 @@ def resume(folder, chats):
 def test_an_interrupted_run_resumes(tmp_path, chats, capsys, sliced):
     resume(folder := stored_copy(tmp_path, sliced), chats)
     assert "Resuming Old-Instruct after step 2" in capsys.readouterr().err
-    assert_computes_as_it_did(RoleOptions(save_dir=folder).checkpoint(), 0.02)  # training rounds by CPU
+    assert_computes_as_it_did(RoleOptions(save_dir=folder).find(), 0.02)  # training rounds by CPU
 
 
 @pytest.mark.parametrize("damage", ["lost", "cut", "code"])

@@ -7,9 +7,10 @@ import signal
 import pytest
 
 import gene
-from dataset import load_data
-from xihe.cli import parse
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.base.flags import parse
+from xihe.base.interrupts import Interrupted
+from xihe.dataset import load_data
 from xihe.synthesis.server import exchanges_in
 
 
@@ -91,7 +92,7 @@ def test_rows_that_the_user_removed_stay_removed_until_the_file_is(server, gener
 
 def test_ctrl_c_keeps_the_replies_under_way(server, generate):
     server.script = [{}, {"then": lambda: os.kill(os.getpid(), signal.SIGINT)}]
-    with pytest.raises(SystemExit, match="130"):
+    with pytest.raises(Interrupted, match="same command"):
         generate()
     assert len(generate.path.read_text().splitlines()) == 4
     assert (len(generate()), len(server.seen)) == (8, 4)

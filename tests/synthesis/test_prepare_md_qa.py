@@ -9,7 +9,7 @@ def test_each_chunk_is_asked_about_once_and_its_rows_name_the_file(server, tmp_p
     )
     settings = {"base_url": server.url, "model": "writer", "chunk_size": 24, "min_len": 5, "concurrency": 1}
     options = prepare_md_qa.Options(
-        input_dir=[str(tmp_path)], output_path=tmp_path / "qa.jsonl", num_questions=1, **settings
+        data_path=[str(tmp_path)], output_path=tmp_path / "qa.jsonl", num_questions=1, **settings
     )
     server.script = [{"content": '{"pairs": []}'}]
     prepare_md_qa.main(options)

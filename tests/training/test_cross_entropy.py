@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import random_adapter, random_model
-from xihe.batch import Batch
-from xihe.devices import autocast
-from xihe.training import cross_entropy
-from xihe.weights import trained_weights
+from xihe.base.devices import autocast
+from xihe.data.batch import Batch
+from xihe.store.weights import trained_weights
+from xihe.training import objective
 
 CHANCE = np.random.default_rng(0)
 BATCH = Batch.pack([(CHANCE.integers(0, 96, size), CHANCE.random(size) < 0.7) for size in (9, 30, 14)])
@@ -31,13 +31,13 @@ def losses_and_gradient(function, model, dtype=torch.float32):
 @pytest.mark.parametrize("rows", [1, 7, 1000])
 @pytest.mark.parametrize("method", [None, "lora", "prompt", "prefix"])
 def test_losses_and_gradients_are_autograds_in_any_chunks(monkeypatch, rows, method):
-    monkeypatch.setitem(cross_entropy._CHUNK, "cpu", rows * 6400)
+    monkeypatch.setitem(objective._CHUNK, "cpu", rows * 6400)
     model = random_model(vocab_size=6400)
     model = (random_adapter(model, method) if method else model).train()
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    found, expected = (losses_and_gradient(function, model) for function in (cross_entropy.token_losses, plain_losses))
+    found, expected = (losses_and_gradient(function, model) for function in (objective.token_losses, plain_losses))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -45,12 +45,12 @@ def test_losses_and_gradients_are_autograds_in_any_chunks(monkeypatch, rows, met
 def test_half_precision_errs_no_more_than_autograd_does(dtype):
     model = random_model().train()
     _, exact = losses_and_gradient(plain_losses, model)
-    ours, theirs = (losses_and_gradient(each, model, dtype)[1] for each in (cross_entropy.token_losses, plain_losses))
+    ours, theirs = (losses_and_gradient(each, model, dtype)[1] for each in (objective.token_losses, plain_losses))
     assert 0 < (ours - exact).norm() < 1.3 * (theirs - exact).norm()
 
 
 def test_a_sure_answer_keeps_its_gradient_in_bf16():
-    states, weight = torch.tensor([[8.0, 0.0]]).bfloat16().requires_grad_(), torch.eye(2).bfloat16()
-    cross_entropy._HeadAndLoss.apply(states, weight, torch.tensor([0]), True).backward()
+    hidden, weight = torch.tensor([[8.0, 0.0]]).bfloat16().requires_grad_(), torch.eye(2).bfloat16()
+    objective._ChunkedCrossEntropy.apply(hidden, weight, torch.tensor([0]), True).backward()
     doubt = torch.tensor(-8.0).sigmoid().item()
-    assert states.grad[0].tolist() == pytest.approx([-doubt, doubt], rel=0.01)
+    assert hidden.grad[0].tolist() == pytest.approx([-doubt, doubt], rel=0.01)

@@ -9,7 +9,6 @@ import cpt
 import eval_model
 import full_sft
 import pretrain
-from model import XiheForCausalLM
 from tests.support import (
     MOE,
     TINY,
@@ -24,12 +23,12 @@ from tests.support import (
     weights_of,
     write_rows,
 )
-from xihe import devices
-from xihe.checkpoint import Checkpoint
-from xihe.errors import UserError
+from xihe.base import devices
+from xihe.base.errors import UserError
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.runs import read_metrics
 from xihe.training import loop
 from xihe.training.objective import next_token_loss
-from xihe.training.report import read_metrics
 
 
 def test_accumulation_changes_neither_rates_nor_logged_losses(tmp_path, documents):
@@ -177,5 +176,5 @@ def test_later_stages_take_shape_and_tokenizer_from_the_folder(tmp_path, documen
     full_sft.main(full_sft.Options(data_path=[chats], init_from="CPT", max_seq_len=48, **common))
     facts = [tuple(vars(base.as_role(role).facts()).values()) for role in ("Base", "CPT", "Instruct")]
     assert facts == [(False, 32, 1e6), (False, 64, 5e4), (True, 64, 5e4)]
-    config = base.as_role("Instruct").load(XiheForCausalLM.from_state).config
+    config = base.as_role("Instruct").load().config
     assert (config.use_moe, config.rope_theta, config.dropout) == (True, 5e4, 0)

@@ -1,19 +1,29 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support import MOE, random_model
+from xihe.base.interrupts import StopRequest
+from xihe.data.batch import Batch
+from xihe.training.loop import train_step
+from xihe.training.objective import next_token_loss
 from xihe.training.optim import MUON_SCALE, Muon, Optimizer, orthogonalize
 from xihe.training.options import TrainOptions
+from xihe.training.parallel import Ranks
+from xihe.training.updates import Plan, Update
 
 
 def optimizer_for(model, dtype=torch.float32, **settings):
     return Optimizer(model.named_parameters(), TrainOptions(data_path=[], **settings), torch.device("cpu"), dtype)
 
 
-def loss_of(model):
-    return model(torch.arange(12)).logits.square().mean()
+def step(model, optimizer):
+    """One real update at a learning rate of 1e-2. A loss scaler is used as in fp16, but the arithmetic stays fp32."""
+    batch, optimizer.dtype = Batch.pack([(np.arange(13), np.ones(13, bool))]), torch.float32
+    plan = Plan(1, TrainOptions(data_path=[], learning_rate=1e-2), Ranks())
+    train_step(model, Update(1, [batch], 1, 1, 12), next_token_loss, optimizer, plan, StopRequest())
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
@@ -57,7 +67,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
             for p in g["params"]
             if p is w
         }
-        for part in optimizer_for(model).parts
+        for part in optimizer_for(model).optimizers
     )
     assert muon == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
     assert adamw == {
@@ -75,22 +85,20 @@ def test_a_scaled_gradient_is_unscaled_before_it_is_clipped():
     for dtype in (torch.float32, torch.float16):  # the same arithmetic, with and without the scaler
         model = random_model()
         optimizer = optimizer_for(model, dtype, grad_clip=0.01)
-        optimizer.backward(loss_of(model))
-        results.append(
-            (optimizer.step(1e-2), optimizer.parts[0].state[model.norm.weight]["exp_avg"], model.state_dict())
-        )
+        step(model, optimizer)
+        results.append((optimizer.optimizers[0].state[model.norm.weight]["exp_avg"], model.state_dict()))
     assert optimizer.scaler.get_scale() > 1000
-    assert results[0][0] > 0.01
+    averages = [state.get("exp_avg", state.get("average")) for o in optimizer.optimizers for state in o.state.values()]
+    assert torch.nn.utils.get_total_norm(averages).item() == pytest.approx(0.1 * 0.01, rel=1e-3)  # it was clipped
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-9)
 
 
 def test_an_overflow_in_one_part_skips_both_and_lowers_the_scale():
     model = random_model()
     optimizer = optimizer_for(model, torch.float16)
-    optimizer.backward(loss_of(model))
     scale = optimizer.scaler.get_scale()
-    model.norm.weight.grad[0] = math.inf
-    assert not math.isfinite(optimizer.step(1e-2))
+    model.norm.weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(0), math.inf))
+    step(model, optimizer)
     assert optimizer.overflow_is_expected()
     assert optimizer.scaler.get_scale() == scale / 2
     torch.testing.assert_close(model.state_dict(), random_model().state_dict(), rtol=0, atol=0)

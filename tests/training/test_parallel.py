@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -31,14 +32,17 @@ from tests.support import (
     weights_of,
     write_rows,
 )
-from xihe.checkpoint import Checkpoint
-from xihe.errors import UserError
-from xihe.training import loop
+from xihe.base.errors import UserError
+from xihe.base.interrupts import StopRequest
+from xihe.data.batch import Batch
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.runs import read_metrics
+from xihe.training.loop import train_step
+from xihe.training.objective import next_token_loss
 from xihe.training.optim import Optimizer
 from xihe.training.options import TrainOptions
-from xihe.training.ranks import join_ranks
-from xihe.training.report import read_metrics
-from xihe.training.sharding import shard
+from xihe.training.parallel import Ranks, parallelize, process_group
+from xihe.training.updates import Plan, Update
 
 # 24 documents, 5 of them held out: an epoch is updates of 12 and 7 samples. So ranks differ in their number of
 # batches, both in the short update and in validation.
@@ -131,23 +135,35 @@ def test_the_later_stages_equal_one_process_under_fsdp(tmp_path, tuned, chats):
         assert_same_run(tmp_path / "one", tmp_path / "two", role, tuned.name)
 
 
-def test_an_fp16_overflow_in_one_ranks_slice_is_skipped_by_all(tmp_path):
+def test_an_fp16_overflow_in_one_ranks_shard_is_skipped_by_all(tmp_path):
     run(script("tests/training/test_parallel.py", "overflow", tmp_path, ranks=2))
     for rank in range(2):
         assert json.loads((tmp_path / f"{rank}.json").read_bytes()) == [[False, 2048], [True, 2048]]
 
 
 def overflow_once(ranks):
-    shard(model := random_model().train(), ranks)
-    optimizer = Optimizer(model.named_parameters(), TrainOptions(data_path=[]), torch.device("cpu"), torch.float16)
-    for step in range(2):
-        optimizer.backward(model(torch.arange(12)).logits.square().mean())
-        if (step, ranks.rank) == (0, 1):
+    """Whether each of two steps moved the weights, and the loss scale after it."""
+    model, options = random_model().train(), TrainOptions(data_path=[])
+    objective = parallelize(model, next_token_loss, "fsdp", ranks)
+    optimizer = Optimizer(model.named_parameters(), options, torch.device("cpu"), torch.float16)
+    batch, unscale = Batch.pack([(np.arange(13), np.ones(13, bool))]), optimizer.unscale
+
+    def overflowing():
+        if (step, ranks.rank) == (1, 1):
             model.norm.weight.grad.to_local()[0] = math.inf
-        yield math.isfinite(optimizer.step(1e-2)), optimizer.scaler.get_scale()
+        unscale()
+
+    optimizer.unscale, optimizer.dtype = overflowing, torch.float32  # the scaler, but no overflow of fp16's own
+    for step in (1, 2):
+        before = [weight.to_local().clone() for weight in optimizer.weights]
+        train_step(
+            model, Update(step, [batch], 1, 2, 24), objective, optimizer, Plan(32, options, ranks), StopRequest()
+        )
+        moved = any(not torch.equal(old, new.to_local()) for old, new in zip(before, optimizer.weights, strict=True))
+        yield moved, optimizer.scaler.get_scale()
 
 
-def test_a_run_resumes_on_other_numbers_of_ranks_sliced_or_whole(tmp_path, documents, alone):
+def test_a_run_resumes_on_other_numbers_of_ranks_sharded_or_not(tmp_path, documents, alone):
     def leg(ranks, **settings):
         return [pretraining(tmp_path / kind, documents, ranks, kind, **settings) for kind in ("dense", "moe")]
 
@@ -156,8 +172,8 @@ def test_a_run_resumes_on_other_numbers_of_ranks_sliced_or_whole(tmp_path, docum
     on_ranks(2, [job | {"stop": 3} for job in leg(2, parallel="fsdp")])
     on_ranks(3, [job | {"stop": 4} for job in leg(3, parallel="fsdp")])
     for job, kind in zip(leg(1), ("dense", "moe"), strict=True):
-        (slices,) = (tmp_path / kind).glob("runs/*/optimizer-*")
-        assert len(list(slices.glob("*.distcp"))) == 3
+        (shards,) = (tmp_path / kind).glob("runs/*/optimizer-*")
+        assert len(list(shards.glob("*.distcp"))) == 3
         do(job)
         assert len(record_in(tmp_path / kind)["resumed_at"]) == 3
         assert_same_run(alone / kind, tmp_path / kind)
@@ -192,8 +208,8 @@ def test_an_adapter_refuses_fsdp(tmp_path, chats):
 
 
 if __name__ == "__main__":
-    with join_ranks(torch.device("cpu")) as joined:
-        loop.join_ranks = lambda _: nullcontext(joined)  # one start-up for all the jobs
+    with process_group(torch.device("cpu")):  # one start-up for all the jobs
+        joined = Ranks.from_environment()
         if sys.argv[1] == "overflow":
             Path(sys.argv[2], f"{joined.rank}.json").write_text(json.dumps(list(overflow_once(joined))))
         else:

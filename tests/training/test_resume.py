@@ -19,9 +19,10 @@ from tests.support import (
     train,
     write_rows,
 )
-from xihe.checkpoint import Checkpoint
-from xihe.errors import UserError
-from xihe.training.report import read_metrics
+from xihe.base.errors import UserError
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import find_role
+from xihe.store.runs import read_metrics
 
 # 4 updates an epoch, the last of them short.
 SETTINGS = {
@@ -51,7 +52,7 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, documents, capsys, stop, k
     unbroken = train(tmp_path / "a", documents, **SETTINGS, **kind)
     with interrupted(**stop):
         train(tmp_path / "b", documents, **SETTINGS, **kind)
-    assert Checkpoint.find(tmp_path / "b", None, "Base").weights_path.exists()
+    assert find_role(tmp_path / "b", None, "Base").weights_path.exists()
     assert_same_run(unbroken, train(tmp_path / "b", documents, **SETTINGS, **kind))
     assert f"Resuming Tiny-Base after step {stop['step'] - stop.get('halfway', 0)}" in capsys.readouterr().err
     assert not (tmp_path / "b" / "replaced").exists()

@@ -1,13 +1,11 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 import pretrain
 from tests.support import interrupted, train
-from xihe.errors import UserError
-from xihe.training.progress import Interval
-from xihe.training.sizing import forecast
+from xihe.base.errors import UserError
+from xihe.training.objective import StepStats
+from xihe.training.sizing import print_forecast
 
 
 def contents(folder):
@@ -26,9 +24,10 @@ def test_a_dry_run_writes_nothing_and_leaves_an_interrupted_run_as_it_is(tmp_pat
     assert "Dry run of 4 update(s)" in printed and "for 60 updates" in printed
 
 
-def test_the_forecast_leaves_out_the_slow_first_update():
-    timed = [Interval(tokens=100, seconds=seconds) for seconds in (50.0, 1.0, 3.0)]
-    text = forecast(timed, SimpleNamespace(steps=1830), 183_000, torch.device("cpu"))
+def test_the_forecast_leaves_out_the_slow_first_update(capsys):
+    timed = [StepStats(tokens=100, seconds=seconds) for seconds in (50.0, 1.0, 3.0)]
+    print_forecast(timed, 1830, 183_000, torch.device("cpu"))
+    text = capsys.readouterr().out
     assert "50 tokens/s" in text and "Expected: 1:01:00" in text
 
 

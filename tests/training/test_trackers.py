@@ -6,27 +6,27 @@ import sys
 import pytest
 
 from tests.support import TINY, as_flags, interrupted, run, script, train
-from xihe.errors import UserError
-from xihe.training.gradient import Accumulator
-from xihe.training.report import read_metrics
+from xihe.base.errors import UserError
+from xihe.store.runs import read_metrics
+from xihe.training import loop
 
 SETTINGS = {"max_steps": 6, "save_interval": 2}
 
 
 def crash_and_resume(folder, documents, tracker):
     """Two steps without a tracker, then a crash that loses the logged step 5, then the rest."""
-    accumulate = Accumulator.accumulate
+    train_step = loop.train_step
 
-    def crashing(self, update, *rest, **named):
+    def crashing(model, update, *rest):
         if update.step == 6:
             raise MemoryError
-        return accumulate(self, update, *rest, **named)
+        return train_step(model, update, *rest)
 
     with interrupted(step=2):
         train(folder, documents, **SETTINGS)
     assert not list(folder.glob(f"runs/*/{tracker}*"))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Accumulator, "accumulate", crashing)
+        patch.setattr(loop, "train_step", crashing)
         train(folder, documents, report_to=tracker, **SETTINGS)
     run_dir = train(folder, documents, report_to=tracker, **SETTINGS).run_dir
     return run_dir, [(row["step"], pytest.approx(row["loss"])) for row in read_metrics(run_dir)]

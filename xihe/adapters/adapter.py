@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xihe.cli import Flags
-from xihe.errors import UserError
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.base.errors import UserError
+from xihe.base.flags import Flags
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 
 @dataclass(kw_only=True)
@@ -17,7 +17,7 @@ class Adapter(Flags, ABC):
     title: ClassVar[str]  # in file names. In lower case it is the --peft_method, and names the folder
     why_not_mergeable: ClassVar[str] = ""
 
-    def apply(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+    def apply(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         """Freeze `model` and return it adapted. From here on, the adapter's weights are those that need gradients."""
         for weight in model.parameters():
             weight.requires_grad_(False)
@@ -26,8 +26,8 @@ class Adapter(Flags, ABC):
         return adapted
 
     @abstractmethod
-    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
-        """Add the trainable weights: in place, or in a wrapper that is called as `model` is."""
+    def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
+        """Add the trainable weights: in place, or in a subclass that takes over the model's layers."""
 
     def check_mergeable(self) -> None:
         if self.why_not_mergeable:

@@ -1,25 +1,24 @@
 """BitFit (Ben Zaken et al., 2021) trains biases alone. This model has none, so every projection gets one of zeros."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.adapters.projections import PROJECTIONS, Wrapper, for_rows, wrap
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.adapters.projections import PROJECTIONS, Projection, Wrapper, per_row, wrap
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 
 class BiasedProjection(Wrapper):
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Projection) -> None:
         super().__init__(base)
         self.bias = nn.Parameter(torch.zeros(*self.experts, self.out_features))
 
     def forward(self, x: Tensor, *ends: Tensor) -> Tensor:
         y = self.base(x, *ends)
-        return (y + for_rows(self.bias, y, *ends)).to(y.dtype)
+        return (y + per_row(self.bias, y, *ends)).to(y.dtype)
 
 
 @dataclass(kw_only=True)
@@ -27,6 +26,6 @@ class BitFit(Adapter):
     title = "BitFit"
     why_not_mergeable = "it adds a bias to every projection, and the model has no biases to hold them"
 
-    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+    def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         wrap(model, PROJECTIONS, BiasedProjection)
         return model

@@ -1,21 +1,20 @@
 """IA3 (Liu et al., 2022): trained vectors rescale the keys, the values, and the inner channels of each MLP."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.adapters.projections import Wrapper, for_rows, wrap
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.adapters.projections import Projection, Wrapper, per_row, wrap
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 
 class ScaledOutput(Wrapper):
     """For keys and values."""
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Projection) -> None:
         super().__init__(base)
         self.scale = nn.Parameter(torch.ones(self.out_features))
 
@@ -30,12 +29,12 @@ class ScaledOutput(Wrapper):
 class ScaledInput(Wrapper):
     """For what enters down_proj. Each expert has its own vector."""
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Projection) -> None:
         super().__init__(base)
         self.scale = nn.Parameter(torch.ones(*self.experts, self.in_features))
 
     def forward(self, x: Tensor, *ends: Tensor) -> Tensor:
-        return self.base(x * for_rows(self.scale, x, *ends), *ends)
+        return self.base(x * per_row(self.scale, x, *ends), *ends)
 
     def merged_weight(self) -> Tensor:
         return self.base.weight * self.scale[..., None, :]
@@ -45,7 +44,7 @@ class ScaledInput(Wrapper):
 class IA3(Adapter):
     title = "IA3"
 
-    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+    def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         wrap(model, ("k_proj", "v_proj"), ScaledOutput)
         wrap(model, ("down_proj",), ScaledInput)
         return model

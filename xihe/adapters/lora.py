@@ -1,24 +1,23 @@
 """LoRA (Hu et al., 2021): y = W x + (alpha / rank) B A x, where only the thin matrices A and B are trained."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.adapters.projections import PROJECTIONS, Wrapper, project, wrap
-from xihe.cli import Flags, option
-from xihe.errors import UserError
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.adapters.projections import PROJECTIONS, Projection, Wrapper, project, wrap
+from xihe.base.errors import UserError
+from xihe.base.flags import Flags, option
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 
 class LoRAProjection(Wrapper):
     """Each expert has its own A and B."""
 
-    def __init__(self, base: Any, rank: int, alpha: float, dropout: float) -> None:
+    def __init__(self, base: Projection, rank: int, alpha: float, dropout: float) -> None:
         super().__init__(base)
         bound = self.in_features**-0.5
         self.A = nn.Parameter(torch.empty(*self.experts, rank, self.in_features).uniform_(-bound, bound))
@@ -29,7 +28,7 @@ class LoRAProjection(Wrapper):
     def forward(self, x: Tensor, *ends: Tensor) -> Tensor:
         a: Tensor = self.A
         b: Tensor = self.B * self.scale
-        if ends and (extra := -b.size(-1) % 8):  # grouped products need sizes in multiples of 8; zeros change nothing
+        if ends and (extra := -b.size(-1) % 8):  # grouped_mm needs sizes in multiples of 8; zeros change nothing
             a, b = F.pad(a, (0, 0, 0, extra)), F.pad(b, (0, extra))
         return self.base(x, *ends) + project(project(self.dropout(x), a, *ends), b, *ends)
 
@@ -65,6 +64,6 @@ class LoRA(LoRASettings, Adapter):
     def targets(self) -> list[str]:
         return self.named_targets() or list(PROJECTIONS)
 
-    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+    def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         wrap(model, self.targets, lambda base: LoRAProjection(base, self.lora_rank, self.lora_alpha, self.lora_dropout))
         return model

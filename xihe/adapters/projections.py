@@ -5,27 +5,34 @@ called as `proj(x, ends)`, with the rows of x sorted by expert. The code here le
 """
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xihe.interfaces import LanguageModel
+from xihe.model import XiheForCausalLM, to_autocast_dtype
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+class Projection(Protocol):
+    """A Linear, a GroupedLinear, or QLoRA's 4-bit form of either."""
+
+    @property
+    def weight(self) -> Tensor: ...
+    def __call__(self, x: Tensor, *ends: Tensor) -> Tensor: ...
 
 
 def project(x: Tensor, weight: Tensor, ends: Tensor | None = None) -> Tensor:
     """What a projection with this weight would give."""
     if ends is None:
         return F.linear(x, weight)
-    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-    return F.grouped_mm(x.to(dtype), weight.to(dtype).mT, offs=ends)
+    return F.grouped_mm(to_autocast_dtype(x), to_autocast_dtype(weight).mT, offs=ends)
 
 
-def for_rows(vector: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
-    """A projection's vector, ready to meet x. With one vector per expert, each row gets its own expert's."""
+def per_row(vector: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
+    """A bias or scale that broadcasts over x. With one vector per expert, each row gets its own expert's."""
     if ends is None:
         return vector
     rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
@@ -35,7 +42,7 @@ def for_rows(vector: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
 class Wrapper(nn.Module):
     """A frozen projection, and what is trained around it."""
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Projection) -> None:
         super().__init__()
         self.base = base
         *self.experts, self.out_features, self.in_features = base.weight.shape  # `experts` is [E], or empty
@@ -45,7 +52,7 @@ class Wrapper(nn.Module):
         raise NotImplementedError
 
 
-def wrap(model: LanguageModel, names: Collection[str], wrapper: Callable[[Any], nn.Module]) -> None:
+def wrap(model: XiheForCausalLM, names: Collection[str], wrapper: Callable[[Projection], nn.Module]) -> None:
     """Put `wrapper(projection)` in the place of every projection that has one of these names."""
     for parent in [module for module in model.modules() if any(hasattr(module, name) for name in names)]:
         for name in PROJECTIONS:
@@ -54,15 +61,15 @@ def wrap(model: LanguageModel, names: Collection[str], wrapper: Callable[[Any], 
 
 
 @torch.no_grad()
-def plain_weights(model: Any, merge: bool) -> dict[str, Tensor]:
+def plain_weights(model: nn.Module, merge: bool) -> dict[str, Tensor]:
     """The state dict of an ordinary model: with the adapter merged in, or without it.
 
     `model` is left as it is, so asking twice cannot add an update twice.
     """
     if isinstance(model, Wrapper):
         return {"weight": model.merged_weight() if merge else model.base.weight.detach()}
-    if hasattr(model, "weight"):
-        return {"weight": model.weight.detach()}
+    if (weight := getattr(model, "weight", None)) is not None:
+        return {"weight": weight.detach()}
     return {
         f"{name}.{key}": tensor
         for name, child in model.named_children()

@@ -1,7 +1,6 @@
 """P-tuning (Liu et al., 2021): prompt tuning, with a small encoder between the trained embeddings and the model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +8,9 @@ from torch import Tensor, nn
 
 from xihe.adapters.prompt import Prompted
 from xihe.adapters.virtual import VirtualTokens
-from xihe.cli import option
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.base.flags import option
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 # The embeddings learn best at a rate that would wreck the encoder. Stored this much smaller, each of Adam's steps
 # moves them this much further.
@@ -19,7 +18,7 @@ GAIN = 32
 
 
 class EncodedPrompt(Prompted):
-    def __init__(self, base: Any, first_tokens: Tensor, width: int) -> None:
+    def __init__(self, base: XiheForCausalLM, first_tokens: Tensor, width: int) -> None:
         super().__init__(base, first_tokens)
         self.embeddings.data /= GAIN
         hidden = self.embeddings.size(1)
@@ -40,5 +39,5 @@ class PTuning(VirtualTokens):
     title = "PTuning"
     encoder_hidden_size: int = option(128, "width of the prompt's encoder", at_least=1, at_most=4096)
 
-    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+    def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         return EncodedPrompt(model, self.first_tokens(tokenizer), self.encoder_hidden_size)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xihe.adapters.lora import LoRA
-from xihe.adapters.projections import PROJECTIONS, project, wrap
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.adapters.projections import PROJECTIONS, Projection, project, wrap
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
 
@@ -47,7 +47,7 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 class NF4Projection(nn.Module):
     stays_eager = True  # torch.compile would notice the repeated work, and keep the full matrix after all
 
-    def __init__(self, base: Any) -> None:
+    def __init__(self, base: Projection) -> None:
         super().__init__()
         self.shape = base.weight.shape
         codes, scales = quantize(base.weight, NF4_LEVELS, WEIGHT_BLOCK)
@@ -86,6 +86,6 @@ class _ProjectWithoutKeeping(torch.autograd.Function):
 class QLoRA(LoRA):
     title = "QLoRA"
 
-    def attach(self, model: LanguageModel, tokenizer: Tokenizer) -> LanguageModel:
+    def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         wrap(model, PROJECTIONS, NF4Projection)  # embeddings, norms and routers stay in fp32
         return super().attach(model, tokenizer)

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.cli import Flags, option
+from xihe.base.flags import Flags, option
 from xihe.data.records import Chat, Turn
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
 
 OPENING = "You are a helpful assistant. 你是一个乐于助人的助手。"
 
@@ -30,27 +30,11 @@ class VirtualTokens(VirtualTokenSettings, Adapter):
         return torch.tensor(list(islice(cycle(turn.ids), self.num_virtual_tokens)))
 
 
-class ModelWrapper(nn.Module):
-    """Stands in for the model that it holds."""
+class WithVirtualTokens(XiheForCausalLM):
+    """The same model, whose `hidden_states` a subclass overrides to put its virtual tokens first."""
 
-    def __init__(self, base: Any) -> None:
-        super().__init__()
-        self.base, self.config = base, base.config
-
-    @property
-    def gradient_checkpointing(self) -> bool:
-        return self.base.gradient_checkpointing
-
-    @gradient_checkpointing.setter
-    def gradient_checkpointing(self, on: bool) -> None:
-        self.base.gradient_checkpointing = on
-
-    @property
-    def head_weight(self) -> Tensor:
-        return self.base.head_weight
-
-    def new_cache(self, rows: int, capacity: int) -> Any:
-        return self.base.new_cache(rows, capacity)
-
-    def compilable_parts(self) -> list[nn.Module]:
-        return self.base.compilable_parts()
+    def __init__(self, base: XiheForCausalLM) -> None:
+        nn.Module.__init__(self)  # take over the base's layers instead of making new ones
+        self.config, self.gradient_checkpointing = base.config, base.gradient_checkpointing
+        for name, child in base.named_children():
+            self.add_module(name, child)

@@ -1,1 +1,1 @@
-"""From files to tokens: reading, layouts, ChatML, the token cache and the validation split."""
+"""From files to tokens: readers, layouts, the tokenizer and ChatML, the token cache, the split and batches."""

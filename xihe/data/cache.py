@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from xihe.console import log, progress_bar
+from xihe.base.console import log, progress_bar
+from xihe.base.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
 from xihe.data.formats import format_of
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, bad_row_error, read_records
 from xihe.data.records import BadRow, Document, Kind, Record
-from xihe.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
-from xihe.tokenizer import AnyTokenizer
+from xihe.data.tokenizer import AnyTokenizer
 
 RECORD = np.dtype([("start", "<i8"), ("length", "<i8"), ("origin", "<u8")])
+HASH = np.dtype("<u8")
 _CHARS_PER_CHUNK = 1_000_000
 
 
@@ -77,6 +78,10 @@ class TokenFile:
                 start, length, origin = record.item()
                 ids = np.frombuffer(tokens.read(length * self.tokens.itemsize), self.tokens.dtype)
                 yield start, origin, ids, np.frombuffer(targets.read(length), np.bool_)
+
+    def record_hashes(self) -> np.ndarray:
+        """A hash of each whole record, so that it does not matter how --max_seq_len cuts them."""
+        return self.derived("hashes", HASH, lambda: (digest(ids.tobytes()) for *_, ids, _ in self.scan()))
 
     def derived(self, key: str, dtype: np.dtype, compute: Callable[[], Iterable[Any]]) -> np.ndarray:
         """A table computed from the tokens, cached beside them."""

@@ -8,12 +8,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from xihe.base.errors import UserError
 from xihe.data.jsonfile import json_rows
 from xihe.data.layouts import EXPECTED, RENAME, is_layout
 from xihe.data.records import Row
 from xihe.data.tables import IsHeader, NoHeader, csv_rows, excel_rows, parquet_rows
 from xihe.data.textfile import open_text, text_rows
-from xihe.errors import UserError
 
 Layouts = Iterable[Sequence[str]]  # the columns that each must have
 _SUFFIXES = {

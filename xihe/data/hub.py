@@ -5,10 +5,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from xihe.base.errors import UserError
 from xihe.data.formats import format_of, read_rows
 from xihe.data.reader import RecordT, Skipped, parse_rows
 from xihe.data.records import Row
-from xihe.errors import UserError
 
 ROWS_THAT_SHOW_THE_FIELDS = 1000  # in JSON, a row may leave out a field that it does not need
 

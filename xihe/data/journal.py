@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from xihe.errors import UserError
-from xihe.locks import locked
+from xihe.base.errors import UserError
+from xihe.base.files import locked
 
 
 class Journal:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from xihe.base.errors import UserError
 from xihe.data.records import Row
 from xihe.data.values import MAX_ROW_CHARS, Number
-from xihe.errors import UserError
 
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it into several rows"
 _NOT_UTF8 = "the text is not valid UTF-8. Save the file as UTF-8"

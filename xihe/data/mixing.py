@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xihe.console import log
+from xihe.base.console import log
+from xihe.base.errors import UserError
 from xihe.data.sources import find_sources
-from xihe.errors import UserError
 
 MAX_WEIGHT = 1000
 

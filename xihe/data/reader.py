@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from xihe.console import log
+from xihe.base.console import log
+from xihe.base.errors import UserError
 from xihe.data.formats import Layouts, find_layout, read_rows
 from xihe.data.layouts import split_row
 from xihe.data.records import BadRow, Row
-from xihe.errors import UserError
 
 RecordT = TypeVar("RecordT")
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from xihe.console import log
+from xihe.base.console import log
+from xihe.base.errors import UserError
 from xihe.data.formats import UnknownColumns, format_of, read_rows
-from xihe.errors import UserError
 
 # Nobody's writing: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
 _LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")

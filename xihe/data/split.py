@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from xihe.console import log
-from xihe.errors import UserError
+from xihe.base.console import log
+from xihe.base.errors import UserError
 
 MIN_DISTINCT = 500
 DEFAULT_RATIO = 0.01

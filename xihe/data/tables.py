@@ -12,9 +12,9 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
+from xihe.base.errors import UserError
 from xihe.data.records import BadRow, Row
 from xihe.data.values import MAX_ROW_CHARS
-from xihe.errors import UserError
 
 IsHeader = Callable[[Collection[str]], bool]
 Cells = tuple[str, list[Any]]  # where, and what: text, or a BadRow to raise if that cell is ever used

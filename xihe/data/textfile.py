@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from xihe.base.errors import UserError
+from xihe.data.characters import is_garbled
 from xihe.data.records import Row
-from xihe.documents.characters import is_garbled
-from xihe.errors import UserError
 
 CHARS_PER_DOCUMENT = 250_000  # a longer file is cut at line ends, so that it is never in memory whole
 ENCODINGS = ["utf_16", "utf_32", "gb18030", "big5", "cp1252"]  # after UTF-8, in order of preference

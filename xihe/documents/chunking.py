@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from xihe.documents.characters import WIDE
+from xihe.data.characters import WIDE
 
 _CLOSERS = "”’」』）》】\"')\\]"
 _ABBREVIATIONS = ("[A-Z]", "Mr", "Mrs", "Ms", "Dr", "Prof", "St", "No", "Fig", "vs", "al", r"e\.g", r"i\.e")

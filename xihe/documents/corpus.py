@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from xihe.console import log, progress_bar
+from xihe.base.console import log, progress_bar
+from xihe.base.errors import UserError
 from xihe.documents.chunking import split_text
 from xihe.documents.find import find_documents
 from xihe.documents.formats import SUFFIXES, Reading, read_document
 from xihe.documents.options import DocumentOptions
 from xihe.documents.workers import map_in_processes
-from xihe.errors import UserError
 
 _CRASHED = Reading(problem="its reader crashed or ran out of memory")
 

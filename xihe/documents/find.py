@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from xihe.base.errors import UserError
 from xihe.data.sources import visible_files
-from xihe.errors import UserError
 
 
 class File(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from xihe.documents.characters import clean
+from xihe.base.errors import UserError
+from xihe.data.characters import clean
 from xihe.documents.limits import MAX_FILE_BYTES, Unreadable, require_within
-from xihe.errors import UserError
 
 _PLAIN = (".txt", ".md", ".markdown")
 _HTML = (".html", ".htm", ".xhtml")

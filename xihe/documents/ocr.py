@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from xihe.base.errors import UserError
 from xihe.documents.limits import Unreadable
 from xihe.documents.reading_order import Box, lines_in_order
-from xihe.errors import UserError
 
 WORKING_PIXELS = 3_000_000  # about 180 dpi on A4. More is slower and no more exact.
 _UPRIGHT, _LEGIBLE = 0.85, 0.6  # an engine's confidence, averaged over the characters

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from xihe.cli import Flags, option
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.base.flags import Flags, option
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from xihe.documents.characters import clean
+from xihe.data.characters import clean
 from xihe.documents.reflow import close_gaps, join_lines
 
 _DEPTH = 3  # lines at each end of a page that may be margin

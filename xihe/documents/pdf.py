@@ -11,7 +11,7 @@ import pypdf
 import pypdfium2
 from pypdf.errors import DependencyError, LimitReachedError
 
-from xihe.documents.characters import is_garbled
+from xihe.data.characters import is_garbled
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.ocr import WORKING_PIXELS, recognize
 from xihe.documents.pages import join_pages

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from xihe.data.characters import clean
 from xihe.data.textfile import encoding_of
-from xihe.documents.characters import clean
 from xihe.documents.limits import Unreadable
 from xihe.documents.reflow import join_lines
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from xihe.documents.characters import width
+from xihe.data.characters import width
 from xihe.documents.reflow import space_between
 
 _PROSE_WIDTH = 24  # columns. The lines of a text column are longer than most table cells.

@@ -2,7 +2,7 @@
 
 import re
 
-from xihe.documents.characters import WIDE, width
+from xihe.data.characters import WIDE, width
 from xihe.documents.chunking import SENTENCE_END
 
 _COLUMN_WIDTHS = range(28, 181)  # narrower is verse or a list; wider was never wrapped

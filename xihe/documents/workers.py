@@ -3,15 +3,27 @@
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from types import ModuleType
 from typing import Any, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _AHEAD = 16  # finished results a worker may pile up behind a slow job
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A spawned process first imports the main module, which would run a caller's unguarded script once more."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def map_in_processes(
@@ -31,7 +43,8 @@ def map_in_processes(
             return idle.pop()
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, work, max(cores // workers, 1)), daemon=True)
-        process.start()
+        with _main_hidden():
+            process.start()
         theirs.close()  # so that the worker's death closes the pipe
         processes[ours] = process
         return ours

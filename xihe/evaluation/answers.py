@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from xihe.batch import in_batches
-from xihe.console import progress_bar
+from xihe.base.console import progress_bar
+from xihe.data.batch import in_batches
 from xihe.data.formats import format_of
 from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.records import Chat
-from xihe.evaluation.rows import count_fitting, read_entry
-from xihe.evaluation.seen import question_hashes
-from xihe.evaluation.task import Entry, Scores, Task
+from xihe.evaluation.task import Entry, Scores, Task, count_fitting, read_entry
 from xihe.inference.generate import Reply, generate
-from xihe.interfaces import LanguageModel
+from xihe.model import XiheForCausalLM
+from xihe.store.seen import question_hashes
 
 N_GRAM = 4
 LOOPING = 0.3  # an answer with more repetition than this is marked as a failure
@@ -49,7 +48,7 @@ class Answers(Task):
         facts = {"stopped": stopped, "repetition": repeated, "tokens": len(tokens)}
         return {"prompt": "\n".join(shown), "answer": text, **facts, "failures": [f for f in faults if faults[f]]}
 
-    def score(self, model: LanguageModel, chat: bool) -> Scores:
+    def score(self, model: XiheForCausalLM, chat: bool) -> Scores:
         options, replies = self.entry.options, []
         for rows in progress_bar(iterable=in_batches(range(len(self.prompts)), options.batch_size), desc="answering"):
             prompts = [self._tokens(self.prompts[row], chat) for row in rows]

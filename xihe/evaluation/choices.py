@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
-from xihe.batch import Batch, Sample, in_batches
-from xihe.console import progress_bar
+from xihe.base.console import progress_bar
+from xihe.base.devices import device_of
+from xihe.data.batch import Batch, Sample, in_batches
 from xihe.data.records import BadRow
 from xihe.data.values import as_text, named
-from xihe.evaluation.rows import count_fitting, read_entry
-from xihe.evaluation.seen import question_hashes
-from xihe.evaluation.task import Entry, Scores, Task, chance_scores, loss_scores
-from xihe.interfaces import LanguageModel
+from xihe.evaluation.task import Entry, Scores, Task, chance_scores, count_fitting, loss_scores, read_entry
+from xihe.model import XiheForCausalLM
+from xihe.store.seen import question_hashes
+from xihe.training.objective import token_losses
 
 CHOICE_LAYOUTS = [("question", "a", "b"), ("premise", "choice1", "choice2")]  # CMMLU, XCOPA
 _CONNECTORS = {"cause": ("because", "因为"), "effect": ("therefore", "所以")}
@@ -98,18 +98,17 @@ class Choices(Task):
         self.starts = np.cumsum([0, *(len(question.options) for question in self.questions)])[:-1]
 
     @torch.no_grad()
-    def log_likelihoods(self, model: LanguageModel) -> list[np.ndarray]:
+    def log_likelihoods(self, model: XiheForCausalLM) -> list[np.ndarray]:
         """Of each question's options, summed over their tokens."""
-        device, sums = next(model.parameters()).device, []
+        device, sums = device_of(model), []
         batches = in_batches(range(len(self.samples)), self.entry.options.batch_size)
         for rows in progress_bar(iterable=batches, desc="scoring", unit=" batches"):
             batch = Batch.pack([self.samples[row] for row in rows]).to(device)
-            logits = model(batch.input_ids, batch.lengths, logits_at=batch.target_at).logits
-            per_token = -F.cross_entropy(logits.float(), batch.targets, reduction="none").cpu()
+            per_token = -token_losses(model, batch)[0].cpu()
             sums += [option.sum().item() for option in per_token.split([self.lengths[row] for row in rows])]
         return np.split(np.array(sums), self.starts[1:])
 
-    def score(self, model: LanguageModel, chat: bool) -> Scores:
+    def score(self, model: XiheForCausalLM, chat: bool) -> Scores:
         nats, tokens, size, right, right_per_character, chance = 0.0, 0, 0, 0, 0, 0.0
         for (*_, options, answer), start, found in zip(
             self.questions, self.starts, self.log_likelihoods(model), strict=True

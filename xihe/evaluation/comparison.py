@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from xihe.adapters.stored import Build, StoredAdapter
-from xihe.console import log
-from xihe.devices import choose_device
-from xihe.errors import UserError
-from xihe.evaluation.experts import ExpertLoad
-from xihe.evaluation.models import model_name
+import torch
+from torch import Tensor
+
+from xihe.base.console import log
+from xihe.base.devices import choose_device
+from xihe.base.errors import UserError
 from xihe.evaluation.options import EvalOptions
 from xihe.evaluation.records import Preferences
-from xihe.evaluation.seen import Seen
 from xihe.evaluation.task import Scores, Task
 from xihe.inference.sampling import Decoding, is_greedy
-from xihe.selection import Saved
+from xihe.model import Experts, XiheForCausalLM
+from xihe.store.adapter import StoredAdapter
+from xihe.store.find import Saved
+from xihe.store.seen import Seen
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Comparison:
 
     def model_names(self) -> list[str]:
         """Without the model's name, when all share it."""
-        names = {model_name(column.saved) for column in self.columns}
+        names = {column.saved.name for column in self.columns}
         shared = f"{names.pop()}-" if len(names) == 1 and len(self.columns) > 1 else ""
         return [column.saved.label.removeprefix(shared) for column in self.columns]
 
@@ -75,28 +77,40 @@ def _seen_by(saved: Saved) -> Seen:
     return seen
 
 
-def _evaluate(saved: Saved, tasks: list[Task], build: Build, device: str) -> Column:
+def _count_expert_load(model: XiheForCausalLM) -> Tensor:
+    """[MoE layers, experts], which from now on counts the tokens that each layer routes to each expert."""
+    layers = [module for module in model.modules() if isinstance(module, Experts)]
+    load = torch.zeros(len(layers), model.config.num_routed_experts, dtype=torch.float64)
+    for counts, experts in zip(load, layers, strict=True):
+
+        def count(_: Experts, inputs: tuple[Tensor, Tensor], counts: Tensor = counts) -> None:
+            ends = inputs[1].cpu()  # where each expert's rows stop
+            counts += ends.diff(prepend=ends.new_zeros(1))
+
+        experts.register_forward_pre_hook(count)
+    return load
+
+
+def _evaluate(saved: Saved, tasks: list[Task], device: str) -> Column:
     log(f"Evaluating {saved.label}")
-    model = saved.load(build).to(choose_device(device)).train(False)
-    load, seen = ExpertLoad(model), _seen_by(saved)
+    model = saved.load().to(choose_device(device))
+    load, seen = _count_expert_load(model), _seen_by(saved)
     try:
         scores = [task.score(model, saved.facts().chat) | task.overlap(seen) for task in tasks]
     except FloatingPointError as error:
         raise UserError(f"{error}: the training of {saved.label} has diverged") from None
-    return Column(saved, scores, load.shares())
+    return Column(saved, scores, (load / load.sum(dim=1, keepdim=True)).tolist())
 
 
-def _set_reference(saved: Saved, tasks: list[Task], build: Build, device: str) -> None:
+def _set_reference(saved: Saved, tasks: list[Task], device: str) -> None:
     if not (pairs := [task for task in tasks if isinstance(task, Preferences)]):
         raise UserError("--reference is for files of preference pairs")
-    model = saved.load(build).to(choose_device(device)).train(False)
+    model = saved.load().to(choose_device(device))
     for task in pairs:
         task.reference = task.log_probs(model)
 
 
-def compare(
-    models: list[Saved], reference: Saved | None, tasks: list[Task], build: Build, options: EvalOptions
-) -> Comparison:
+def compare(models: list[Saved], reference: Saved | None, tasks: list[Task], options: EvalOptions) -> Comparison:
     if reference:
-        _set_reference(reference, tasks, build, options.device)
-    return Comparison(tasks, [_evaluate(saved, tasks, build, options.device) for saved in models], options)
+        _set_reference(reference, tasks, options.device)
+    return Comparison(tasks, [_evaluate(saved, tasks, options.device) for saved in models], options)

@@ -1,24 +1,21 @@
 """From each path that the user named to its task. What a file holds says which."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from xihe.base.errors import UserError
 from xihe.data.cache import TokenFile
 from xihe.data.formats import find_layout
 from xihe.data.prompts import PROMPT_LAYOUTS
 from xihe.data.sources import find_sources
-from xihe.errors import UserError
+from xihe.data.tokenizer import Tokenizer
+from xihe.dataset import load_data
 from xihe.evaluation.answers import Answers
 from xihe.evaluation.choices import CHOICE_LAYOUTS, Choices
 from xihe.evaluation.options import EvalOptions
 from xihe.evaluation.records import Preferences, Records
 from xihe.evaluation.task import Entry, Task
-from xihe.preference.objective import PAIR_LENGTH
-from xihe.tokenizer import Tokenizer
-
-LoadData = Callable[..., Any]  # dataset.py's load_data
+from xihe.objectives.dpo import PAIR_LENGTH
 
 
 def _holds(path: Path) -> str:
@@ -32,7 +29,7 @@ def _holds(path: Path) -> str:
     return "prompts" if columns and keys <= {*columns, "id", "idx", "system"} else "documents, chats or pairs"
 
 
-def _task(entry: Entry, load_data: LoadData) -> Task:
+def _task(entry: Entry) -> Task:
     kinds = {_holds(path): path for path in entry.files}
     if len(kinds) > 1:
         found = "; ".join(f"{path} holds {kind}" for kind, path in kinds.items())
@@ -49,9 +46,9 @@ def _task(entry: Entry, load_data: LoadData) -> Task:
     return Preferences(entry, data) if data.kind == "pair" else Records(entry, data)
 
 
-def read_tasks(options: EvalOptions, tokenizer: Tokenizer, trained_length: int, load_data: LoadData) -> list[Task]:
+def read_tasks(options: EvalOptions, tokenizer: Tokenizer, trained_length: int) -> list[Task]:
     def entries(typed: list[str] | None) -> list[Entry]:
         sources = find_sources(typed) if typed else []
         return [Entry(*source, tokenizer, options.max_seq_len or trained_length, options) for source in sources]
 
-    return [*(_task(entry, load_data) for entry in entries(options.data_path)), *map(Answers, entries(options.prompts))]
+    return [*(_task(entry) for entry in entries(options.data_path)), *map(Answers, entries(options.prompts))]

@@ -2,17 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from xihe.base.errors import UserError
+from xihe.data.formats import Layouts
+from xihe.data.reader import Skipped, read_records
+from xihe.data.tokenizer import Tokenizer
 from xihe.evaluation.options import EvalOptions
-from xihe.evaluation.seen import Seen
-from xihe.interfaces import LanguageModel
-from xihe.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
+from xihe.store.seen import Seen
 
+RecordT = TypeVar("RecordT")
 Scores = dict[str, Any]
 COUNTS = ("kind", "rows", "samples", "truncated", "dropped", "skipped")
 
@@ -35,13 +40,34 @@ class Task(ABC):
     can_rule_out = True  # whether finding no hash shows that a row was not trained on
 
     @abstractmethod
-    def score(self, model: LanguageModel, chat: bool) -> Scores: ...
+    def score(self, model: XiheForCausalLM, chat: bool) -> Scores: ...
 
     def overlap(self, seen: Seen) -> Scores:
         """`in_training` is None when the count is only a lower bound."""
         found = int(seen.find(self.hashes).any(axis=1).sum())
         is_exact = (seen.complete and self.can_rule_out) or found == len(self.hashes)
         return {"in_training": found if is_exact else None, "in_training_at_least": found}
+
+
+def read_entry(entry: Entry, layouts: Layouts, parse: Callable[[Any], RecordT]) -> tuple[list[RecordT], int]:
+    """Every row of an entry's files, and how many bad ones were skipped."""
+    records: list[RecordT] = []
+    bad = 0
+    for path in entry.files:
+        skipped = Skipped()
+        records += read_records(path, parse, skipped if entry.options.skip_bad_rows else None, layouts)
+        skipped.report(path)
+        bad += skipped.count
+    return records, bad
+
+
+def count_fitting(entry: Entry, kind: str, rows: int, fitting: int, skipped: int) -> dict[str, Any]:
+    if not rows:
+        raise UserError(f"{entry.path} holds no usable rows")
+    if not fitting:
+        raise UserError(f"{entry.path}: no row fits --max_seq_len {entry.max_seq_len}. Raise it")
+    counts = {"rows": rows, "samples": fitting, "truncated": 0, "dropped": rows - fitting, "skipped": skipped}
+    return {"kind": kind, **counts}
 
 
 def loss_scores(loss: float, tokens: int, size: int) -> Scores:

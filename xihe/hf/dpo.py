@@ -8,8 +8,9 @@ import transformers
 import trl
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
+from xihe.dataset import Pairs
 from xihe.hf.trainer import on_one_card
-from xihe.preference.objective import Preference
+from xihe.objectives.dpo import DPO
 
 
 class TokenizedDPOTrainer(trl.DPOTrainer):
@@ -24,18 +25,18 @@ class TokenizedDPOTrainer(trl.DPOTrainer):
         """It would be left among the run's records at every save."""
 
 
-def as_trl_row(pairs: Any, index: int) -> dict[str, list[int]]:
+def as_trl_row(pairs: Pairs, index: int) -> dict[str, list[int]]:
     (chosen, is_target), (rejected, _) = pairs.chosen[index], pairs.rejected[index]
     start = int(is_target.argmax())
     parts = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
     return {name: tokens.tolist() for name, tokens in parts.items()}
 
 
-def dpo_trainer(pairs: Any, reference: Any, tokenizer: Any, preference: Preference) -> Callable[..., Any]:
+def dpo_trainer(pairs: Pairs, reference: Any, tokenizer: Any, dpo: DPO) -> Callable[..., Any]:
     collate = DataCollatorForPreference(pad_token_id=0)
     settings = {
-        "beta": preference.beta,
-        "loss_type": ["sigmoid_norm" if preference.length_normalize else "sigmoid"],
+        "beta": dpo.beta,
+        "loss_type": ["sigmoid_norm" if dpo.length_normalize else "sigmoid"],
         "max_length": None,  # pairs that do not fit are gone already
         "router_aux_loss_coef": 0.0,  # trl would add it to the loss that it reports
     }

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 from transformers.utils import cached_file, has_file
 
-from xihe.files import atomic_write, read_json, write_json, write_text
-from xihe.hf.notes import write_notes
-from xihe.result import BEST, Result
+from xihe.base.files import atomic_write, read_json, write_json, write_text
+from xihe.store.artifact import BEST, Artifact
+from xihe.store.peft_notes import write_notes
 
 _COMPANIONS = (
     "generation_config.json",
@@ -28,7 +28,7 @@ def short_name(model_path: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Folder(Result):
+class _Folder(Artifact):
     model: Any
 
     @property

@@ -10,16 +10,24 @@ import torch
 from xihe.adapters.lora import LoRASettings
 from xihe.adapters.projections import PROJECTIONS
 from xihe.adapters.virtual import OPENING, VirtualTokenSettings
-from xihe.cli import option
-from xihe.errors import UserError
+from xihe.base.errors import UserError
+from xihe.base.flags import option
 
-RATES = {"lora": 5e-4, "qlora": 5e-4, "ia3": 2e-2, "ln_tuning": 5e-3, "prompt": 0.1, "p_tuning": 1e-3, "prefix": 0.2}
+LEARNING_RATES = {
+    "lora": 5e-4,
+    "qlora": 5e-4,
+    "ia3": 2e-2,
+    "ln_tuning": 5e-3,
+    "prompt": 0.1,
+    "p_tuning": 1e-3,
+    "prefix": 0.2,
+}
 
 
 @dataclass(kw_only=True)
 class MethodOptions(VirtualTokenSettings, LoRASettings):
-    method: Literal["lora", "qlora", "ia3", "ln_tuning", "prompt", "p_tuning", "prefix"] = option(
-        "lora", "peft's method"
+    peft_method: Literal["lora", "qlora", "ia3", "ln_tuning", "prompt", "p_tuning", "prefix"] = option(
+        "lora", "peft's method", alias="method"
     )
 
 
@@ -29,7 +37,7 @@ def _config(model: Any, options: MethodOptions, model_path: str) -> Any:
     names = {name.rpartition(".")[2]: type(module).__name__ for name, module in model.named_modules()}
     like_llama = names.keys() >= {"k_proj", "v_proj"}  # otherwise peft's own tables know where to attach
     virtual = {"task_type": "CAUSAL_LM", "num_virtual_tokens": options.num_virtual_tokens}
-    match options.method:
+    match options.peft_method:
         case "lora" | "qlora":
             # By name, because "all-linear" would adapt a MoE's router as well.
             targets = options.named_targets() or (list(PROJECTIONS) if like_llama else "all-linear")
@@ -59,10 +67,12 @@ def adapt(model: Any, tokenizer: Any, options: MethodOptions, model_path: str) -
     try:
         model = peft.get_peft_model(model, _config(model, options, model_path))
     except ValueError as error:
-        raise UserError(f"peft cannot apply {options.method} to {model_path} with these flags: {error}") from None
+        raise UserError(f"peft cannot apply {options.peft_method} to {model_path} with these flags: {error}") from None
     if Path(model_path).is_dir():  # so that the adapter finds its base from any folder
         model.peft_config["default"].base_model_name_or_path = str(Path(model_path).resolve())
-    if options.method == "prefix":  # from the keys and values of real text: random ones would first derail the model
+    if (
+        options.peft_method == "prefix"
+    ):  # from the keys and values of real text: random ones would first derail the model
         count = options.num_virtual_tokens
         peft.initialize_kv_prefix_from_text(
             model, tokenizer, text=OPENING * count, use_chat_template=False, max_length=count

@@ -2,24 +2,23 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from xihe.console import is_main_process, log
-from xihe.devices import choose_dtype
-from xihe.errors import UserError
-from xihe.files import read_json
-from xihe.hf.notes import base_fingerprint, read_notes
+from xihe.base.console import is_main_process, log
+from xihe.base.devices import choose_dtype
+from xihe.base.errors import UserError
+from xihe.base.files import read_json
 from xihe.hf.template import TemplateTokenizer
+from xihe.hf.wrapper import HFModel
+from xihe.objectives.distillation import Teacher
+from xihe.store.peft_notes import base_fingerprint, read_notes
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -81,43 +80,6 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bo
     return model
 
 
-def context_of(model: Any) -> int:
-    return min(getattr(model.config, "max_position_embeddings", 2048), 32768)
-
-
-class ForeignDecoder:
-    """Lets xihe/inference decode with a transformers or peft model. Prompts are padded on the left."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.context = model.eval(), context_of(model)
-
-    def parameters(self) -> Iterator[nn.Parameter]:
-        return self.model.parameters()
-
-    def new_cache(self, rows: int, capacity: int) -> SimpleNamespace:
-        return SimpleNamespace(theirs=None, rows=list(range(rows)), mask=None)
-
-    def __call__(self, input_ids: Tensor, lengths: Sequence[int], cache: SimpleNamespace, logits_at: Tensor) -> Any:
-        """First every row's prompt; then one token of each row that has not finished."""
-        model, new = self.model, [ids for ids in input_ids.split(list(lengths)) if len(ids)]
-        ids, mask = (
-            pad_sequence(rows, batch_first=True, padding_side="left") for rows in (new, list(map(torch.ones_like, new)))
-        )
-        if cache.theirs is not None:
-            # peft puts its virtual tokens before whatever it is given, so only the first call goes through it.
-            model = model.get_base_model() if hasattr(model, "get_base_model") else model
-            going = [place for place, row in enumerate(cache.rows) if lengths[row]]
-            if len(going) < len(cache.rows):
-                cache.theirs.reorder_cache(torch.tensor(going, device=ids.device))
-            cache.rows, mask = [cache.rows[place] for place in going], torch.cat([cache.mask[going], mask], dim=1)
-        inputs = {"input_ids": ids, "cache": cache.theirs, "use_cache": True, "logits_to_keep": 1}
-        if len(lengths) > 1:
-            inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]}
-        output = model(**inputs)
-        cache.theirs, cache.mask = output.cache, mask
-        return SimpleNamespace(logits=output.logits[:, -1])
-
-
 def _base_of(adapter: Path, wanted: str | None) -> str:
     """An export's adapter lies inside its base, wherever that has been moved to."""
     if wanted and base_fingerprint(adapter.resolve().parent) == wanted:
@@ -126,7 +88,7 @@ def _base_of(adapter: Path, wanted: str | None) -> str:
         return read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
 
 
-def open_for_chat(name: str, adapter: Path | None, device: torch.device) -> tuple[ForeignDecoder, TemplateTokenizer]:
+def load_for_inference(name: str, adapter: Path | None, device: torch.device) -> tuple[HFModel, TemplateTokenizer]:
     """`name` is a model, or an adapter's folder, which names its base."""
     if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise UserError(f"{adapter} is not a peft adapter's folder. A .pth adapter goes with --save_dir instead")
@@ -149,4 +111,15 @@ def open_for_chat(name: str, adapter: Path | None, device: torch.device) -> tupl
         with _opening(str(adapter)), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # it is for another architecture
             model = PeftModel.from_pretrained(model, adapter, torch_device=str(device))
-    return ForeignDecoder(model), tokenizer
+    return HFModel(model.eval()), tokenizer
+
+
+def load_teacher(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool) -> Teacher:
+    tokenizer, model = load_tokenizer(name), HFModel(load_model(name, device, dtype, four_bit).eval())
+    with torch.no_grad():  # the head is applied apart, in chunks, which is right only if nothing follows it
+        ids, at = torch.arange(100, 108, device=device), torch.arange(8, device=device)
+        apart, together = model.head(model.hidden_states(ids, [8], at=at)[0]), model(ids, [8], logits_at=at).logits
+        if not torch.allclose(apart.float(), together.float()):
+            raise UserError(f"{name} rescales its logits, which is not supported. Use it with distill_generate.py")
+    weights = f"{base_fingerprint(name) or name}{', 4-bit' * four_bit}"
+    return Teacher(model, Path(name).name, weights, tokenizer, model.context)

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
+from xihe.base.errors import UserError
+from xihe.base.files import fingerprint
+from xihe.convert.tokenizer import CHAT_TEMPLATE
 from xihe.data.chatml import Encoded
 from xihe.data.records import BadRow, Chat, Document, Record, Turn
-from xihe.errors import UserError
-from xihe.export.tokenizer import CHAT_TEMPLATE
-from xihe.files import fingerprint
-from xihe.tokenizer import BYTE_OF
+from xihe.data.tokenizer import BYTE_OF
 
 # Two non-characters, which Unicode keeps out of real text: for a whole answer, and for a character of a typed marker.
-_SLOT, _TYPED = "\ufdd0", "\ufdd1"
+_PLACEHOLDER, _TYPED = "\ufdd0", "\ufdd1"
 
 
 class Rendering(NamedTuple):
     text: str
-    masked: str  # the same, but the markers that were typed inside messages are blotted out
+    masked: str  # the same, but the markers that were typed inside messages are masked
     answers: list[tuple[int, int]]  # where each begins and ends
 
 
@@ -42,21 +42,23 @@ class TemplateTokenizer:
         except TemplateError as error:
             raise BadRow(f"the model's chat template refuses this chat: {error}") from None
 
-    def _blot(self, text: str) -> str:
+    def _mask_markers(self, text: str) -> str:
         return self._any_marker.sub(lambda marker: _TYPED * len(marker[0]), text)
 
     def _render(self, turns: Sequence[Turn], prompt: bool = False) -> Rendering:
         text = self._apply(turns, prompt)
-        turns = [turn._replace(content=self._blot(turn.content)) for turn in turns]
+        turns = [turn._replace(content=self._mask_markers(turn.content)) for turn in turns]
         masked = self._apply(turns, prompt)
         if len(masked) != len(text):
             raise BadRow("the model's chat template acts on a marker that is typed inside a message")
         if prompt:
             return Rendering(text, masked, [])
 
-        # With a slot in the place of each answer, the template shows what it puts around them.
-        hollow = [turn._replace(content=_SLOT) if turn.role == "assistant" else turn for turn in turns]
-        first, *following = self._apply(hollow, prompt).split(_SLOT)
+        # With a placeholder in the place of each answer, the template shows what it puts around them.
+        placeholder_turns = [
+            turn._replace(content=_PLACEHOLDER) if turn.role == "assistant" else turn for turn in turns
+        ]
+        first, *following = self._apply(placeholder_turns, prompt).split(_PLACEHOLDER)
         given = [turn.content for turn in turns if turn.role == "assistant"]
         for answers in (given, [answer.strip() for answer in given]):  # many templates trim
             parts, spans, at = [first], [], len(first)

@@ -1,11 +1,9 @@
-"""transformers' Trainer makes the updates. The rates, logs, validation and files are those of a native run."""
+"""transformers' Trainer makes the updates. The learning rates, logs, validation and files are those of a native run."""
 
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +12,25 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from xihe.devices import autocast
-from xihe.evaluation.loss import measure
-from xihe.hf.as_native import AsNative, pad, padded_inputs
-from xihe.interfaces import Samples
-from xihe.result import Result
-from xihe.training.bookkeeper import Bookkeeper, run_settings
-from xihe.training.interrupts import StopRequest
-from xihe.training.objective import Objective
-from xihe.training.options import RunOptions
-from xihe.training.plan import Plan
-from xihe.training.progress import Interval
-from xihe.training.ranks import Ranks, join_ranks
+from xihe.base.devices import autocast, device_of
+from xihe.base.interrupts import StopRequest
+from xihe.dataset import Dataset
+from xihe.hf.wrapper import HFModel, pad, padded_inputs
+from xihe.store.artifact import Artifact
+from xihe.store.weights import load_trained_weights, trained_weights
+from xihe.training.objective import Metric, Objective, StepStats
+from xihe.training.parallel import process_group
+from xihe.training.run import Run, RunResult
 from xihe.training.saver import Saver
-from xihe.weights import load_trained_weights, trained_weights
+from xihe.training.updates import Plan, UpdateSource
 
 IGNORED = -100
-_METRICS = {"rewards/accuracies": "accuracy", "rewards/margins": "margin", "rewards/chosen": "chosen_reward"}  # trl's
+_METRICS = {
+    "loss": "loss",
+    "rewards/accuracies": "accuracy",
+    "rewards/margins": "margin",
+    "rewards/chosen": "chosen_reward",
+}
 
 
 def on_one_card(arguments: Any) -> Any:
@@ -38,7 +38,7 @@ def on_one_card(arguments: Any) -> Any:
     return arguments
 
 
-def sft_trainer(train: Samples) -> Callable[..., Any]:
+def sft_trainer(train: Dataset) -> Callable[..., Any]:
     """Our targets are already shifted, each standing where it is predicted. The model's own loss would shift again."""
 
     def collate(indices: list[int]) -> dict[str, Tensor]:
@@ -58,16 +58,16 @@ def sft_trainer(train: Samples) -> Callable[..., Any]:
     return build
 
 
-class _Bridge(transformers.TrainerCallback):
-    """The Trainer logs after every update. This passes that on to the bookkeeper, and its decisions back."""
+class _RunCallback(transformers.TrainerCallback):
+    """The Trainer logs after every update. This passes that on to the Run, and its decisions back."""
 
-    def __init__(self, books: Bookkeeper, stop: StopRequest, ranks: Ranks, device: torch.device) -> None:
-        self.books, self.stop, self.ranks, self.device = books, stop, ranks, device
-        self.weights = {name: weight.detach().clone() for name, weight in trained_weights(books.saver.model).items()}
+    def __init__(self, run: Run, stop: StopRequest, validate: Callable[[], dict[str, float]]) -> None:
+        self.run, self.stop, self.validate = run, stop, validate
+        self.weights = {name: weight.detach().clone() for name, weight in trained_weights(run.saver.model).items()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # The Trainer resumes from peft's file, which has P-tuning's prompt but not the encoder that made it.
-        load_trained_weights(self.books.saver.model, self.weights)
+        load_trained_weights(self.run.saver.model, self.weights)
         self.weights.clear()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -79,24 +79,24 @@ class _Bridge(transformers.TrainerCallback):
         for name, value in (("loss", logs["loss"]), ("gradient", 0 if args.fp16 else logs["grad_norm"])):
             if not math.isfinite(value):
                 raise FloatingPointError(f"the {name}")
-        metrics = {ours: logs[theirs] for theirs, ours in _METRICS.items() if theirs in logs}
-        tokens = state.num_input_tokens_seen - self.books.progress.tokens
-        update = Interval(logs["loss"], 1, tokens=tokens, seconds=time.perf_counter() - self.began, metrics=metrics)
-        (stops,) = self.ranks.sum(torch.tensor([float(self.stop.signal != 0)], device=self.device))
-        control.should_save = self.books.after(update, self.stop.agreed(stops))
-        control.should_training_stop |= stops > 0
+        run, seconds = self.run, time.perf_counter() - self.began
+        metrics = {ours: Metric(logs[theirs], 1) for theirs, ours in _METRICS.items() if theirs in logs}
+        run.advance(StepStats(metrics, state.num_input_tokens_seen - run.progress.tokens, seconds))
+        if run.validation_is_due():
+            run.add_validation(self.validate())
+        if run.log_is_due():
+            run.log()
+        control.should_training_stop |= run.should_stop(self.stop)
+        control.should_save = run.save_is_due()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.ranks.wait()
-        current = f"checkpoint-{state.global_step}"  # named in resume.pt only now that it is whole
-        self.books.save({"checkpoint": current})
-        for folder in Path(args.output_dir).glob("checkpoint-*") if self.ranks.rank == 0 else []:
-            if folder.name != current or state.global_step == state.max_steps:
-                shutil.rmtree(folder)
+        self.run.ranks.barrier()
+        self.run.save({"folder": f"checkpoint-{state.global_step}"})  # named in resume.pt only now that it is complete
 
 
-def _arguments(options: RunOptions, plan: Plan, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
-    if plan.ranks == 1:
+def _arguments(plan: Plan, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    options = plan.options
+    if plan.ranks.size == 1:
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
     return {
         "output_dir": str(folder),
@@ -114,7 +114,7 @@ def _arguments(options: RunOptions, plan: Plan, folder: Path, device: torch.devi
         "logging_steps": 1,
         "logging_nan_inf_filter": False,  # the filter would show an earlier loss in the place of a NaN
         "include_num_input_tokens_seen": "non_padding",
-        "save_strategy": "no",  # the bookkeeper says when
+        "save_strategy": "no",  # the Run says when
         "report_to": "none",
         "disable_tqdm": True,
     }
@@ -123,41 +123,36 @@ def _arguments(options: RunOptions, plan: Plan, folder: Path, device: torch.devi
 def fit_with_trainer(
     build: Callable[..., Any],
     model: Any,
-    train: Samples,
-    validation: Samples,
+    source: UpdateSource,
     objective: Objective,
-    options: RunOptions,
-    target: Result,
+    target: Artifact,
     dtype: torch.dtype,
     base: dict[str, Any],
-) -> None:
-    """Train with the Trainer that `build` makes; `objective` is for validation.
+) -> RunResult:
+    """Train with the Trainer that `build` makes, which draws its own batches; `objective` is for validation.
 
     `base` says what was loaded. It is stored with the result, and a resumed run must have the same.
     """
-    device = next(model.parameters()).device
-    with join_ranks(device) as ranks, target.claim() if ranks.rank == 0 else nullcontext():
-        ranks.wait()
-        plan = Plan(len(train), options, ranks.size)
-        # The Trainer skips the data that it has seen by counting batches, so their size may not change.
-        settings = run_settings(options, plan, train, validation)
-        settings |= {"--batch_size": options.batch_size, "ranks": ranks.size, "base": base}
+    device, plan, options = device_of(model), source.plan, source.plan.options
+    # The Trainer skips the data that it has seen by counting batches, so their size may not change.
+    settings = source.resume_settings() | {"--batch_size": options.batch_size, "ranks": plan.ranks.size, "base": base}
+    run = Run(source, Saver(model, target, base, settings))
 
-        def validate() -> dict[str, float]:
-            with autocast(device, dtype):
-                return measure(AsNative(model), validation, objective, options.batch_size, ranks)
+    def validate() -> dict[str, float]:
+        with autocast(device, dtype):
+            return source.validate(HFModel(model), objective)
 
-        books = Bookkeeper(plan, Saver(model, target, base, settings), ranks.rank, train, validation, validate)
-        state = books.resume()
+    with process_group(device), run.claim():
+        state = run.resume()
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(weights, options.learning_rate, betas=(0.9, 0.95), weight_decay=0.0)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda done: plan.learning_rate(min(done + 1, plan.steps)) / options.learning_rate
         )
-        with books.running(device, dtype, compiled=False) as stop:
-            ranks.wait()
-            arguments = _arguments(options, plan, target.run_dir, device, dtype)
-            bridge = _Bridge(books, stop, ranks, device)
-            trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[bridge])
+        with run.running(dtype, compiled=False) as stop:
+            plan.ranks.barrier()
+            arguments, callback = _arguments(plan, target.run_dir, device, dtype), _RunCallback(run, stop, validate)
+            trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)
-            trainer.train(resume_from_checkpoint=state and str(target.run_dir / state["checkpoint"]))
+            trainer.train(resume_from_checkpoint=str(target.run_dir / state["folder"]) if state else None)
+    return run.result()

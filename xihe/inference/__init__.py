@@ -1,1 +1,1 @@
-"""Decoding and conversation."""
+"""Decoding and sampling."""

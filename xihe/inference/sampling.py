@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from xihe.cli import Flags, option
+from xihe.base.flags import Flags, option
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from ipaddress import ip_address
 
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 from xihe.serving.errors import ApiError
 from xihe.serving.options import KEY_VARIABLE
 

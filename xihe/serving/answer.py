@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from xihe.tokenizer import Tokenizer
+from xihe.data.tokenizer import Tokenizer
 
 _CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 

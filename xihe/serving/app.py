@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 from xihe.inference.generate import Row
 from xihe.serving.access import check_access
 from xihe.serving.answer import Answer

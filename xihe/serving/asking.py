@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
+from xihe.base.errors import UserError
 from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow
-from xihe.errors import UserError
 from xihe.inference.generate import Reply, Row, within_context
 from xihe.inference.sampling import Decoding, Sampler
 from xihe.serving.catalog import DEFAULT, Served

@@ -7,13 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
 
-from xihe.adapters.stored import METHODS, StoredAdapter
-from xihe.checkpoint import Checkpoint, model_names
-from xihe.errors import UserError
-from xihe.selection import Saved
+from xihe.base.errors import UserError
+from xihe.data.tokenizer import Tokenizer
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
-from xihe.tokenizer import Tokenizer
+from xihe.store.adapter import StoredAdapter
+from xihe.store.checkpoint import Checkpoint, model_names
+from xihe.store.find import Saved, find_saved, saved_files
 
 DEFAULT = "xihe"
 
@@ -28,10 +28,10 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
 class Served:
     """One version of a role or an adapter. It holds no base weights."""
 
-    def __init__(self, source: Checkpoint | Callable[[], StoredAdapter], path: Path, context: int | None) -> None:
+    def __init__(self, find: Callable[[], Saved], path: Path, context: int | None) -> None:
         # Stamped before anything is read. A run writes the weights last, so they vouch for config and tokenizer too.
         self._stamps = {path: _stamp(path)}
-        self.saved: Saved = source if isinstance(source, Checkpoint) else source()
+        self.saved = find()
         if isinstance(self.saved, StoredAdapter):
             self._stamps[self.saved.base.weights_path] = _stamp(self.saved.base.weights_path)
         facts = self.saved.facts()
@@ -53,24 +53,19 @@ class Catalog:
             configs = {name: Checkpoint(self._folder, name, "").config_path for name in model_names(self._folder)}
             newest = max(configs, key=lambda name: configs[name].stat().st_mtime, default=None)
             options = replace(options, model_name=newest)
-        self._default = options.checkpoint()
+        self._default = options.find()
         self._opened: dict[str, Served] = {}
         self._lock = Lock()
 
     def _scan(self) -> dict[str, Callable[[], Served]]:
         """A client's name for a model is only ever looked up here, and never made into a path."""
-        folder = self._folder
-        sources: list[tuple[Path, Checkpoint | Callable[[], StoredAdapter]]] = []
-        for name in model_names(folder):
-            model = Checkpoint(folder, name, "")
-            sources += [(role.weights_path, role) for role in map(model.as_role, model.roles())]
-        for method in METHODS:
-            sources += [(path, partial(StoredAdapter, path, folder)) for path in sorted(folder.glob(f"{method}/*.pth"))]
-        if isinstance(chosen := self._default, StoredAdapter):  # it may lie elsewhere, or its base have another name
-            sources.append(
-                (chosen.path, partial(StoredAdapter, chosen.path, folder, chosen.base.name, chosen.base.role))
-            )
-        return {path.stem: partial(Served, source, path, self._context) for path, source in sources}
+        folder, default = self._folder, self._default
+        finders: dict[str, tuple[Callable[[], Saved], Path]]
+        finders = {name: (partial(find_saved, folder, None, name), path) for name, path in saved_files(folder).items()}
+        if isinstance(default, StoredAdapter):  # it may lie elsewhere, or its base have another name
+            path, base = default.weights_path, default.base
+            finders[default.label] = (partial(StoredAdapter, path, folder, base.name, base.role), path)
+        return {name: partial(Served, find, path, self._context) for name, (find, path) in finders.items()}
 
     def find(self, name: str) -> Served:
         """The same object for as long as the files stay the same."""

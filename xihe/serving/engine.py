@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from threading import Condition
 from typing import NamedTuple
 
-from xihe.console import log
-from xihe.errors import UserError
-from xihe.inference.generate import Row
-from xihe.inference.running import RunningBatch
-from xihe.interfaces import Decoder
+from xihe.base.console import log
+from xihe.base.errors import UserError
+from xihe.inference.generate import CausalLM, Row, RunningBatch
 from xihe.serving.catalog import Served
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
@@ -38,7 +36,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 class Engine:
-    def __init__(self, load: Callable[[Served], Decoder], limits: ServingOptions) -> None:
+    def __init__(self, load: Callable[[Served], CausalLM], limits: ServingOptions) -> None:
         self._load, self._limits = load, limits
         self._changed = Condition()  # guards the next two, which other threads touch
         self._jobs: list[Job] = []  # waiting or running, oldest first

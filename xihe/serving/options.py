@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from xihe.cli import option
-from xihe.devices import DEVICE_HELP
+from xihe.base.devices import DEVICE_HELP
+from xihe.base.flags import option
 from xihe.inference.sampling import Decoding
-from xihe.selection import RoleOptions
+from xihe.store.find import RoleOptions
 
 KEY_VARIABLE = "XIHE_API_KEY"  # not a flag, which other users of the machine could read
 

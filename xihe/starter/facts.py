@@ -4,8 +4,8 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
+from xihe.base.files import write_jsonl
 from xihe.data.records import as_messages
-from xihe.files import write_jsonl
 
 SOURCE = "xihe fact tables (model-written)"
 

@@ -9,13 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from xihe.console import log, progress_bar
+from xihe.base.console import log, progress_bar
+from xihe.base.errors import UserError
+from xihe.base.files import fingerprint
+from xihe.base.interrupts import Interrupted, deferred_signals
 from xihe.data.journal import Journal
 from xihe.data.records import as_messages
-from xihe.errors import UserError
-from xihe.files import fingerprint
 from xihe.synthesis.server import Exchange, Failed, Server, ServerOptions
-from xihe.training.interrupts import deferred_signals
 
 FAILURES_IN_A_ROW = 10  # by then the fault is not chance, and each further request may cost money
 
@@ -113,7 +113,6 @@ def collect(requests: Iterable[Request], path: Path, options: ServerOptions) -> 
     for reason, count in failures.most_common(10):
         log(f"{count:,} request(s) failed: {reason}")
     if stop.signal:
-        log("Interrupted. The same command goes on from here.")
-        raise SystemExit(128 + stop.signal)
+        raise Interrupted("The same command goes on from here.", stop.signal)
     if fatal or failures:
         raise UserError(f"{fatal or 'some requests failed'}. The same command sends only what is missing")

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from xihe.cli import REQUIRED, Flags, option
+from xihe.base.errors import UserError
+from xihe.base.flags import REQUIRED, Flags, option
 from xihe.data.records import BadRow
 from xihe.data.values import Number, as_text, named
-from xihe.errors import UserError
 
 Exchange = tuple[str, str]
 REPLY_FORMAT = 'Reply with JSON alone, in this form: {"pairs": [{"question": "...", "answer": "..."}]}'
@@ -27,7 +27,7 @@ class ServerOptions(Flags):
     concurrency: int = option(4, "requests at a time", at_least=1, at_most=256)
     max_retries: int = option(4, "after a rate limit, a server error or a lost connection", at_least=0)
     timeout: float = option(300.0, "seconds to wait for one reply", above=0)
-    max_tokens: int | None = option(None, "longest reply (default: the server's)", at_least=1)
+    max_new_tokens: int | None = option(None, "longest reply (default: the server's)", alias="max_tokens", at_least=1)
     temperature: float | None = option(None, "higher is more varied (default: the server's)", at_least=0)
 
     def __post_init__(self) -> None:
@@ -70,9 +70,8 @@ class Server:
         import openai
 
         options = self.options
-        settings: Any = {
-            key: getattr(options, key) for key in ("max_tokens", "temperature") if getattr(options, key) is not None
-        }
+        given = {"max_tokens": options.max_new_tokens, "temperature": options.temperature}
+        settings: Any = {key: value for key, value in given.items() if value is not None}
         try:
             return self.client.chat.completions.create(
                 model=options.model, messages=[{"role": "user", "content": prompt}], **settings
@@ -101,5 +100,5 @@ class Server:
         except (AttributeError, IndexError, TypeError):
             raise Failed("not a chat completion") from None
         if finish in ("length", "content_filter"):
-            raise Failed("cut off (raise --max_tokens)" if finish == "length" else "stopped by the server's filter")
+            raise Failed("cut off (raise --max_new_tokens)" if finish == "length" else "stopped by the server's filter")
         return exchanges_in(str(reply))

@@ -1,27 +1,29 @@
 """torch.compile, when it pays and works."""
 
-from collections.abc import Callable
-
 import torch
 from torch import nn
 
-from xihe.console import log
-from xihe.errors import UserError
-from xihe.interfaces import LanguageModel
+from xihe.base.console import log
+from xihe.base.devices import autocast, device_of
+from xihe.base.errors import UserError
+from xihe.model import MLP, Attention, RMSNorm, XiheForCausalLM
+from xihe.training.objective import Objective
+from xihe.training.updates import Update
 
 # Compiling takes up to a minute, and on a CPU saves only a few hundredths, so it pays in a run of half an hour or more.
 # The run's size is judged by its arithmetic, not by a clock, so that a resumed run decides alike.
 _WORTHWHILE_FLOPS = {"cpu": 1e15, "cuda": 2e16}
 
 
-def parts_to_compile(model: LanguageModel) -> list[nn.Module]:
-    parts = model.compilable_parts()
+def parts_to_compile(model: XiheForCausalLM) -> list[nn.Module]:
+    """The modules whose work is on [T, ...] tensors, so that one compiled kernel serves every batch."""
+    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, RMSNorm | Attention | MLP)]
     return [part for part in parts if not any(getattr(module, "stays_eager", False) for module in part.modules())]
 
 
-def compile_if_worthwhile(model: LanguageModel, mode: str, tokens: float, rehearse: Callable[[], None]) -> bool:
-    """Compile the model in place. `rehearse` runs a forward and backward pass, and keeps nothing of it."""
-    device = next(model.parameters()).device
+def compile_if_worthwhile(model: XiheForCausalLM, mode: str, tokens: float) -> bool:
+    """Compile the model in place, and say whether that was done."""
+    device = device_of(model)
     flops = 6 * sum(weight.numel() for weight in model.parameters()) * tokens
     if mode == "off" or (mode == "auto" and flops < _WORTHWHILE_FLOPS.get(device.type, float("inf"))):
         return False
@@ -35,6 +37,18 @@ def compile_if_worthwhile(model: LanguageModel, mode: str, tokens: float, rehear
         log(f"Training without torch.compile, which does not work here: {reason}")
         return False
     for part in parts_to_compile(model):
-        part.compile(dynamic=True)
-    rehearse()  # kernels are tuned to the first batch that they see, so a resumed run must show them the same one
+        if isinstance(part, Attention):  # the rest of it depends on the samples' lengths
+            part.qkv = torch.compile(part.qkv, dynamic=True)  # type: ignore[method-assign]
+        else:
+            part.compile(dynamic=True)
     return True
+
+
+def warm_up_compiler(model: XiheForCausalLM, first: Update, objective: Objective, dtype: torch.dtype) -> None:
+    """Kernels are tuned to the first batch that they see, so a resumed run must show them the same one."""
+    device = device_of(model)
+    for batch in first.batches:
+        with autocast(device, dtype):
+            loss = objective(model, batch.to(device))
+        loss.total.backward()
+    model.zero_grad()

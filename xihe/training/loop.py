@@ -1,154 +1,106 @@
-"""The one training loop. It knows no model, data layout or loss: a stage hands it those."""
+"""The one training loop. A stage hands it a model, a source of updates and an objective."""
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import asdict
 from itertools import islice
 
-import numpy as np
 import torch
+from torch.nn.utils import clip_grad_norm_
 
-from xihe.allocator import keep_freed_memory
-from xihe.devices import autocast, choose_device, choose_dtype
-from xihe.evaluation.loss import measure
-from xihe.evaluation.seen import Seen
-from xihe.files import file_fingerprint
-from xihe.interfaces import LanguageModel, Samples
-from xihe.result import Description, RoleFacts
-from xihe.selection import AdapterChoice
-from xihe.training import optimizer_state
-from xihe.training.bookkeeper import Bookkeeper, run_settings
-from xihe.training.compiler import compile_if_worthwhile
-from xihe.training.gradient import Accumulator, Update, updates
-from xihe.training.interrupts import StopRequest
-from xihe.training.objective import Objective
+from xihe.base.devices import autocast, choose_device, choose_dtype, device_of
+from xihe.base.interrupts import StopRequest
+from xihe.model import XiheForCausalLM
+from xihe.training.compiler import compile_if_worthwhile, warm_up_compiler
+from xihe.training.objective import Objective, StepStats
 from xihe.training.optim import Optimizer
+from xihe.training.optimizer_state import restore_optimizer, store_optimizer
 from xihe.training.options import TrainOptions
-from xihe.training.plan import Plan
-from xihe.training.progress import Interval
-from xihe.training.ranks import Ranks, join_ranks
-from xihe.training.saver import Saver
-from xihe.training.sharding import shard
-from xihe.training.sizing import DRY_RUN_UPDATES, advice_on_memory, forecast
+from xihe.training.parallel import full_tensor, is_sharded, parallelize, process_group, sync_gradients
+from xihe.training.run import Run, RunResult
+from xihe.training.sizing import DRY_RUN_UPDATES, explain_out_of_memory, print_forecast
 from xihe.training.stage import Stage
+from xihe.training.updates import Plan, Update, UpdateSource
+
+
+def train_step(
+    model: XiheForCausalLM, update: Update, objective: Objective, optimizer: Optimizer, plan: Plan, stop: StopRequest
+) -> StepStats | None:
+    """One update: forward and backward on each of its batches, then clip and step. None if a signal cut it short."""
+    device, options, ranks = device_of(model), optimizer.options, plan.ranks
+    stats, began = StepStats(), time.perf_counter()
+    torch.manual_seed(plan.dropout_seed(update.step))
+
+    for index, batch in enumerate(update.batches):
+        if stop.signal and ranks.size == 1:  # several ranks have to finish the update together
+            return None
+        is_real = index < update.num_real_batches
+        with sync_gradients(objective, enabled=batch is update.batches[-1]):
+            with autocast(device, optimizer.dtype):
+                loss = objective(model, batch.to(device))  # the forward pass, summed over the batch's targets
+            mean = loss.total / update.num_targets  # so the gradient does not depend on the split into batches
+            if loss.balance is not None:
+                mean = mean + options.aux_loss_alpha * loss.balance.sum() / update.num_samples
+            optimizer.scaler.scale(mean * (is_real * ranks.size)).backward()  # ranks average; we want their sum
+        stats += StepStats.of_batch(batch, loss, is_real)
+
+    optimizer.unscale()
+    grad_norm = full_tensor(clip_grad_norm_(optimizer.weights, options.grad_clip)).item()
+    stats = stats.sum_over(ranks, device)
+    optimizer.step(plan.learning_rate(update.step), skip=not math.isfinite(grad_norm))
+    optimizer.zero_grad()
+
+    if not math.isfinite(stats.metrics["loss"].total):
+        raise FloatingPointError("the loss")
+    if not math.isfinite(grad_norm) and not optimizer.overflow_is_expected():
+        raise FloatingPointError("the gradient")
+    return stats + StepStats(seconds=time.perf_counter() - began)
 
 
 def fit(
-    model: LanguageModel,
-    train: Samples,
-    validation: Samples,
-    objective: Objective,
-    options: TrainOptions,
-    stage: Stage,
-    prepare: Callable[[Plan, Ranks], None] | None = None,
-) -> None:
+    model: XiheForCausalLM, source: UpdateSource, objective: Objective, options: TrainOptions, stage: Stage
+) -> RunResult:
     """Train `model` and write it as `stage.target`, resuming if an earlier run of it was interrupted.
 
-    `prepare` runs first, on the device and in the run's precision, while the model still has its starting weights.
+    After Ctrl-C or SIGTERM it saves, and raises Interrupted.
     """
-    device = choose_device(options.device)
+    device, plan = choose_device(options.device), source.plan
     dtype = choose_dtype(options.dtype, device, model.config.hidden_size)
-    if device.type == "cpu":
-        keep_freed_memory()
     model.gradient_checkpointing = options.gradient_checkpointing
+    run, run_dir = Run(source, stage.saver(model, source), stage.best), stage.target.run_dir
 
-    with (
-        advice_on_memory(options),
-        join_ranks(device) as ranks,
-        stage.target.claim() if ranks.rank == 0 and not options.dry_run else nullcontext(),
-    ):
+    with explain_out_of_memory(options), process_group(device), run.claim(dry_run=options.dry_run):
         model.to(device).train()
-        ranks.wait()
-        plan = Plan(len(train), options, ranks.size)
-        if prepare and not options.dry_run:  # it may take long, and an update costs the same without
+        if not options.dry_run:
             with autocast(device, dtype):
-                prepare(plan, ranks)
-
-        def validate() -> dict[str, float]:
-            with autocast(device, dtype):
-                return measure(model, validation, objective, options.batch_size, ranks)
-
-        def rehearse() -> None:
-            accumulator.accumulate(next(updates(train, plan, ranks.rank, 1)), torch.Tensor.backward)
-            optimizer.zero_grad()
-
-        books = Bookkeeper(plan, _saver(model, train, validation, plan, stage), ranks.rank, train, validation, validate)
-        state = None if options.dry_run else books.resume()
-        if sharded := options.parallel == "fsdp" and ranks.size > 1:
-            shard(model, ranks)
+                source.prepare(model)
+        state = {} if options.dry_run else run.resume()
+        objective = parallelize(model, objective, options.parallel, plan.ranks)
         optimizer = Optimizer(model.named_parameters(), options, device, dtype)
-        accumulator = Accumulator(model, objective, dtype, ranks, options.aux_loss_alpha)
-        if state:
-            optimizer_state.restore(optimizer, stage.target.run_dir, state)
-            del state  # or its tensors would stay in memory for the whole run
-        tokens = books.data["train"]["tokens"] * plan.epochs
-        compiled = compile_if_worthwhile(model, options.compile, tokens / ranks.size, rehearse)
+        restore_optimizer(optimizer, run_dir, state)
+        del state  # or its tensors would stay in memory for the whole run
+        if compiled := compile_if_worthwhile(model, options.compile, source.total_tokens / plan.ranks.size):
+            warm_up_compiler(model, next(source.updates(first_step=1)), objective, dtype)
+
         if options.dry_run:
-            few = islice(updates(train, plan, ranks.rank, 1), DRY_RUN_UPDATES)
-            timed = [_learn(update, accumulator, optimizer, plan, StopRequest())[0] for update in few]
-            if ranks.rank == 0:
-                print(forecast(list(filter(None, timed)), plan, tokens, device))
-            return
+            few = islice(source.updates(first_step=1), DRY_RUN_UPDATES)
+            timed = [train_step(model, update, objective, optimizer, plan, StopRequest()) for update in few]
+            print_forecast(list(filter(None, timed)), plan.steps, source.total_tokens, device)
+            return run.result()
 
-        with books.running(device, dtype, compiled=compiled, sharded=sharded) as stop:
-            if ranks.rank == 0 and not books.progress.step:
-                _seen_before(stage, options).write(stage.target.run_dir, train)
-            for update in updates(train, plan, ranks.rank, books.progress.step + 1, options.num_workers):
-                learned, stopped_by = _learn(update, accumulator, optimizer, plan, stop)
-                if books.after(learned, stopped_by):
-                    _save(books, optimizer)
-                if stopped_by:
+        with run.running(dtype, compiled=compiled, sharded=is_sharded(optimizer.weights[0])) as stop:
+            if plan.ranks.rank == 0 and run.step == 0:
+                stage.write_seen(source)
+            for update in source.updates(first_step=run.step + 1):
+                if stats := train_step(model, update, objective, optimizer, plan, stop):
+                    run.advance(stats)
+                    if run.validation_is_due():
+                        with autocast(device, dtype):
+                            run.add_validation(source.validate(model, objective))
+                    if run.log_is_due():
+                        run.log()
+                stopping = run.should_stop(stop)
+                if run.save_is_due():
+                    run.save({} if run.is_finished else store_optimizer(optimizer, run_dir, run.step))
+                if stopping:
                     break
-
-
-def _learn(
-    update: Update, accumulator: Accumulator, optimizer: Optimizer, plan: Plan, stop: StopRequest
-) -> tuple[Interval | None, int]:
-    """One update. Returns its sums, or None if it was given up; and the signal that any rank has received, or 0."""
-    began, ranks = time.perf_counter(), accumulator.ranks
-    # Seeded by the step, so that dropout resumes exactly with no generator state to save.
-    torch.manual_seed(int(np.random.SeedSequence([plan.options.seed, update.step, ranks.rank]).generate_state(1)[0]))
-    sums = accumulator.accumulate(update, optimizer.backward, give_up=lambda: stop.signal != 0)
-    if sums is None:
-        return None, stop.signal
-    sums["stops"] = sums["loss"].new_tensor(stop.signal != 0)
-    totals = dict(zip(sums, ranks.sum(torch.stack(list(sums.values()))), strict=True))
-    loss, balance, tokens, stops = (totals.pop(name, 0.0) for name in ("loss", "balance", "tokens", "stops"))
-    if not math.isfinite(loss):
-        raise FloatingPointError("the loss")
-    norm = optimizer.step(plan.learning_rate(update.step))
-    if not math.isfinite(norm) and not optimizer.overflow_is_expected():
-        raise FloatingPointError("the gradient")
-    seconds = time.perf_counter() - began
-    return Interval(loss, update.terms, balance, update.samples, round(tokens), seconds, totals), stop.agreed(stops)
-
-
-def _save(books: Bookkeeper, optimizer: Optimizer) -> None:
-    run_dir, step = books.saver.target.run_dir, books.progress.step
-    state = optimizer_state.store(optimizer, run_dir, step) if step < books.plan.steps else {}
-    books.save(state)
-    if books.rank == 0:
-        optimizer_state.discard_slices(run_dir, keep=state.get("slices"))
-
-
-def _seen_before(stage: Stage, options: TrainOptions) -> Seen:
-    """What the starting weights were trained on. DPO can start from a role with an adapter merged in."""
-    if stage.source is None:
-        return Seen()
-    adapter = options.adapter(stage.source.role) if isinstance(options, AdapterChoice) else None
-    return Seen.by((adapter or stage.source).run_dir)
-
-
-def _saver(model: LanguageModel, train: Samples, validation: Samples, plan: Plan, stage: Stage) -> Saver:
-    source = stage.source
-    length = max(plan.options.max_seq_len, source.facts().max_seq_len if source else 0)
-    facts = RoleFacts(train.summary()["kind"] != "text", length, model.config.rope_theta)
-    settings = run_settings(plan.options, plan, train, validation) | {
-        "tokenizer": stage.tokenizer.fingerprint,
-        "starting role": source.label if source else None,
-        "starting weights": file_fingerprint(source.weights_path) if source else None,
-        **stage.inputs,
-    }
-    return Saver(model, stage.target, Description(asdict(model.config), stage.tokenizer, facts), settings, source)
+    return run.result()

@@ -1,25 +1,143 @@
-"""What a stage minimises. Objectives return sums; the loop divides by the whole update's counts."""
+"""What a stage minimises, and the metrics beside it. All are sums with their counts, so batches and ranks add up."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from xihe.batch import Batch
-from xihe.interfaces import LanguageModel
-from xihe.training.cross_entropy import token_losses
+from xihe.base.console import progress_bar
+from xihe.base.devices import device_of
+from xihe.data.batch import Batch
+from xihe.dataset import Dataset, Pairs
+from xihe.model import XiheForCausalLM
+from xihe.training.parallel import ALONE, Ranks
+
+
+class Metric(NamedTuple):
+    """What is logged is total / n."""
+
+    total: Tensor | float
+    n: float
 
 
 class Loss(NamedTuple):
-    total: Tensor  # summed over the batch
-    terms: int  # how many were summed
-    balance: Tensor | None  # the MoE balance loss, summed over samples; never part of a reported loss
-    metrics: Mapping[str, Tensor] = {}  # more sums, logged like the loss: divided by the terms
+    total: Tensor  # summed over the batch's targets
+    num_targets: int
+    balance: Tensor | None  # [samples] the MoE balance loss; never part of a reported loss
+    metrics: Mapping[str, Metric] = {}
 
 
-Objective = Callable[[Any, Any], Loss]  # of a model and a batch
+Objective = Callable[[Any, Any], Loss]  # of a model and a batch; each objective names the kinds that it takes
 
 
-def next_token_loss(model: LanguageModel, batch: Batch) -> Loss:
+def next_token_loss(model: nn.Module, batch: Batch) -> Loss:
     losses, balance = token_losses(model, batch)
-    return Loss(losses.sum(), len(batch.targets), None if balance is None else balance.sum())
+    return Loss(losses.sum(), len(batch.targets), balance)
+
+
+def token_losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """Each target's cross-entropy in fp32, and each sample's MoE balance loss."""
+    if not isinstance(model, XiheForCausalLM):  # a transformers model may do more to its logits than apply the head
+        logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
+        return F.cross_entropy(logits.float(), batch.targets, reduction="none"), balance
+    hidden, balance = model.hidden_states(batch.input_ids, batch.lengths, at=batch.target_at)
+    weight = model.head_weight.to(hidden.dtype)
+    return _ChunkedCrossEntropy.apply(hidden, weight, batch.targets, torch.is_grad_enabled()), balance
+
+
+# Logits at a time. On a CPU a chunk should stay in the cache; a GPU wants few, large kernels.
+_CHUNK = {"cpu": 2**21}
+_LARGE_CHUNK = 2**27
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """The head and the cross-entropy together, a few rows at a time, so that all the logits are never held in fp32.
+
+    For a small model, [targets, vocabulary] is by far the largest array of a step, and autograd would keep five.
+    This keeps one for the backward pass: the gradient of the logits, which is softmax - onehot.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_grad: bool) -> Tensor:
+        rows = max(1, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
+        losses, grad_logits = [], []
+        for chunk, target in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
+            logits = chunk @ weight.T
+            log_probs = logits.log_softmax(dim=1, dtype=torch.float32).gather(1, target)
+            losses.append(-log_probs[:, 0])
+            if needs_grad:  # p - 1 is taken in fp32, since for a confident prediction it would round to zero
+                probs = logits.softmax(dim=1, dtype=logits.dtype)
+                grad_logits.append(probs.scatter_(1, target, log_probs.expm1().to(logits.dtype)))
+        ctx.save_for_backward(hidden, weight, *grad_logits)
+        ctx.rows = rows
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        hidden, weight, *grad_logits = ctx.saved_tensors
+        scale = grads[0][:, None]  # applied to the narrow side of each matmul
+        grad_hidden = torch.cat([grad @ weight for grad in grad_logits]) * scale
+        if not ctx.needs_input_grad[1]:
+            return grad_hidden, None, None, None
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        for grad, chunk in zip(grad_logits, (hidden * scale).to(hidden.dtype).split(ctx.rows), strict=True):
+            grad_weight += grad.T @ chunk
+        return grad_hidden, grad_weight, None, None
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """Sums over a batch, an update, or the updates since the last log line."""
+
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    tokens: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def of_batch(cls, batch: Batch, loss: Loss, is_real: bool) -> "StepStats":
+        """A dummy batch has the same metrics as a real one, all zero."""
+        metrics = {"loss": Metric(loss.total, loss.num_targets), **loss.metrics}
+        if loss.balance is not None:
+            metrics["balance"] = Metric(loss.balance.sum(), len(loss.balance))
+        with torch.no_grad():
+            metrics = {name: Metric(total * is_real, n * is_real) for name, (total, n) in metrics.items()}
+        return cls(metrics, len(batch.input_ids) * is_real)
+
+    def __add__(self, other: "StepStats") -> "StepStats":
+        metrics = dict(self.metrics)
+        for name, (total, n) in other.metrics.items():
+            before = metrics.get(name, Metric(0.0, 0))
+            metrics[name] = Metric(before.total + total, before.n + n)
+        return StepStats(metrics, self.tokens + other.tokens, self.seconds + other.seconds)
+
+    def to_floats(self) -> "StepStats":
+        metrics = {name: Metric(float(total), n) for name, (total, n) in self.metrics.items()}
+        return StepStats(metrics, self.tokens, self.seconds)
+
+    def sum_over(self, ranks: Ranks, device: torch.device) -> "StepStats":
+        """As floats, in one all-reduce."""
+        mine = [self.tokens, *(float(value) for metric in self.metrics.values() for value in metric)]
+        tokens, *sums = mine if ranks.size == 1 else ranks.sum(torch.tensor(mine, device=device))
+        return StepStats(dict(zip(self.metrics, map(Metric, sums[::2], sums[1::2]), strict=True)), round(tokens))
+
+    def means(self) -> dict[str, float]:
+        return {name: float(total) / n for name, (total, n) in self.metrics.items() if n}
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module, data: Dataset | Pairs, objective: Objective, batch_size: int, ranks: Ranks = ALONE
+) -> dict[str, float]:
+    """The mean loss and metrics over a data set, with dropout off and without the balance loss."""
+    device, was_training, stats = device_of(model), model.training, StepStats()
+    model.eval()
+    batches, num_real_batches = ranks.padded_batches(range(len(data)), batch_size)
+    for index, indices in enumerate(progress_bar(iterable=batches, desc="evaluating", unit=" batches")):
+        batch = data.batch(indices).to(device)
+        loss = objective(model, batch)._replace(balance=None)
+        stats += StepStats.of_batch(batch, loss, index < num_real_batches).to_floats()  # summed in float64
+    model.train(was_training)
+    return sum(ranks.gather(stats), StepStats()).means()

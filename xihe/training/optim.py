@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xihe.batch import in_batches
+from xihe.data.batch import in_batches
 from xihe.training.options import TrainOptions
-from xihe.training.sharding import sliced_like, whole
+from xihe.training.parallel import full_tensor, shard_like
 
-# Muon's step is this multiple of --learning_rate, so that a rate that suits AdamW suits Muon too.
+# Muon's step is this multiple of --learning_rate, so that a learning rate that suits AdamW suits Muon too.
 MUON_SCALE = 5.0
-_VALUES_AT_ONCE = 2**25  # the iteration holds several copies of them, whole even under FSDP
+_VALUES_AT_ONCE = 2**25  # the iteration holds several copies of them, in full even under FSDP
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32, steps: int = 5) -> Tensor:
@@ -47,14 +47,14 @@ class Muon(torch.optim.Optimizer):
                 by_shape[weight.shape].append(weight)
             for shape, alike in by_shape.items():
                 for weights in in_batches(alike, max(1, _VALUES_AT_ONCE // shape.numel())):
-                    self._move(weights, group)
+                    self._update(weights, group)
 
-    def _move(self, weights: Sequence[Tensor], group: dict[str, Any]) -> None:
-        directions = torch.stack([whole(self._direction(weight, group["momentum"])) for weight in weights])
+    def _update(self, weights: Sequence[Tensor], group: dict[str, Any]) -> None:
+        directions = torch.stack([full_tensor(self._direction(weight, group["momentum"])) for weight in weights])
         updates = orthogonalize(directions.flatten(0, -3), self.dtype).reshape(directions.shape)
         rate = group["lr"] * MUON_SCALE * math.sqrt(max(1, directions.size(-2) / directions.size(-1)))
         for weight, update in zip(weights, updates, strict=True):
-            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(sliced_like(weight, update), alpha=rate)
+            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(shard_like(weight, update), alpha=rate)
 
     def _direction(self, weight: Tensor, momentum: float) -> Tensor:
         state = self.state[weight]
@@ -65,7 +65,7 @@ class Muon(torch.optim.Optimizer):
 
 
 class Optimizer:
-    """Owns the order that mixed precision needs: scale, backward, unscale, clip, step."""
+    """AdamW and Muon as one optimizer, with the loss scaler that fp16 needs. `dtype` is that of autocast."""
 
     def __init__(
         self, named: Iterable[tuple[str, nn.Parameter]], options: TrainOptions, device: torch.device, dtype: torch.dtype
@@ -84,48 +84,42 @@ class Optimizer:
         for weight in embeddings:  # they start smaller in a wider model, and so move by less
             scale = options.embedding_lr_scale * math.sqrt(256 / weight.size(1))
             groups.append({"params": [weight], "scale": scale if muon else 1.0})
-        self.parts: list[torch.optim.Optimizer] = [
+        self.optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         ]
         if muon and hidden:
-            self.parts.append(
+            self.optimizers.append(
                 Muon(hidden, rate, options.weight_decay, dtype=torch.float32 if dtype == torch.float16 else dtype)
             )
-        self.weights = list(trained.values())
-        self.grad_clip = options.grad_clip
+        self.weights, self.options, self.dtype = list(trained.values()), options, dtype
         # The usual first scale, 2**16, overflows on small batches, and a short run would lose its first updates.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=dtype == torch.float16)
 
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
+    def unscale(self) -> None:
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
 
-    def step(self, learning_rate: float) -> float:
-        """Update the weights unless the gradient is not finite. Returns its norm before clipping."""
-        for part in self.parts:
-            self.scaler.unscale_(part)
-        norm = whole(nn.utils.clip_grad_norm_(self.weights, self.grad_clip)).item()
-        if math.isfinite(norm):  # one decision for both parts; scaler.step would let each decide alone
-            for part in self.parts:
-                for group in part.param_groups:
-                    group["lr"] = learning_rate * group.get("scale", 1.0)
-                part.step()
+    def step(self, learning_rate: float, skip: bool = False) -> None:
+        """`skip` is one decision for both optimizers, where scaler.step would let each decide alone."""
+        for optimizer in [] if skip else self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate * group.get("scale", 1.0)
+            optimizer.step()
         self.scaler.update()
-        self.zero_grad()
-        return norm
 
     def overflow_is_expected(self) -> bool:
         """fp16's scaler finds its scale by overflowing now and then. Below a scale of 1, the fault is real."""
         return self.scaler.is_enabled() and self.scaler.get_scale() >= 1
 
     def zero_grad(self) -> None:
-        for part in self.parts:
-            part.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"parts": [part.state_dict() for part in self.parts], "scaler": self.scaler.state_dict()}
+        return {"parts": [optimizer.state_dict() for optimizer in self.optimizers], "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, saved in zip(self.parts, state["parts"], strict=True):
-            part.load_state_dict(saved)
+        for optimizer, saved in zip(self.optimizers, state["parts"], strict=True):
+            optimizer.load_state_dict(saved)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

@@ -1,10 +1,9 @@
 """How the optimizer's state is stored: in the resume file, or under FSDP as a distributed checkpoint beside it.
 
-There each rank writes its own slices. Either form loads on any number of ranks, sliced or whole.
+There each rank writes its own shards. Either form loads on any number of ranks, sharded or not.
 """
 
 import pickle
-import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -13,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xihe.errors import UserError
+from xihe.base.errors import UserError
 from xihe.training.optim import Optimizer
-from xihe.training.sharding import is_sliced, sliced_like
+from xihe.training.parallel import is_sharded, shard_like
 
 _FOLDER = "optimizer-"
 _INDEX_PARTS = {
@@ -24,36 +23,30 @@ _INDEX_PARTS = {
 }
 
 
-def _averages(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, Tensor]]:
+def _moments(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, Tensor]]:
     """Each tensor of `state` that has a weight's shape: a name for it, where it stands, and that weight."""
-    for number, (part, saved) in enumerate(zip(optimizer.parts, state["parts"], strict=True)):
+    for number, (part, saved) in enumerate(zip(optimizer.optimizers, state["parts"], strict=True)):
         weights = [weight for group in part.param_groups for weight in group["params"]]
         for index, entry in saved["state"].items():
             for key in sorted(entry.keys() - {"step"}):
                 yield f"{number}.{index}.{key}", entry, key, weights[index]
 
 
-def store(optimizer: Optimizer, run_dir: Path, step: int) -> dict[str, Any]:
+def store_optimizer(optimizer: Optimizer, run_dir: Path, step: int) -> dict[str, Any]:
     """What goes in the resume file. Every rank must call this."""
     state = optimizer.state_dict()
-    if not is_sliced(optimizer.weights[0]):
+    if not is_sharded(optimizer.weights[0]):
         return {"optimizer": state}
     from torch.distributed.checkpoint import state_dict_saver
 
     for part in state["parts"]:  # these are the optimizer's own dicts
         part["state"] = {index: dict(entry) for index, entry in part["state"].items()}
-    slices = {}
-    for name, entry, key, _ in _averages(optimizer, state):
-        slices[name], entry[key] = entry[key], None
+    shards = {}
+    for name, entry, key, _ in _moments(optimizer, state):
+        shards[name], entry[key] = entry[key], None
     # A new folder each time. The resume file names it only once it is complete, so a kill leaves the last one valid.
-    state_dict_saver.save(slices, checkpoint_id=run_dir / f"{_FOLDER}{step}")
-    return {"optimizer": state, "slices": f"{_FOLDER}{step}"}
-
-
-def discard_slices(run_dir: Path, keep: str | None) -> None:
-    for folder in run_dir.glob(f"{_FOLDER}*"):
-        if folder.name != keep:
-            shutil.rmtree(folder)
+    state_dict_saver.save(shards, checkpoint_id=run_dir / f"{_FOLDER}{step}")
+    return {"optimizer": state, "folder": f"{_FOLDER}{step}"}
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -67,7 +60,7 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _read_slices(folder: Path, into: dict[str, Tensor]) -> None:
+def _read_shards(folder: Path, into: dict[str, Tensor]) -> None:
     from torch.distributed.checkpoint import CheckpointException, FileSystemReader, state_dict_loader
 
     class Reader(FileSystemReader):
@@ -76,17 +69,20 @@ def _read_slices(folder: Path, into: dict[str, Tensor]) -> None:
                 return _IndexUnpickler(file).load()
 
     try:
-        Reader(folder).read_metadata()  # here a failure is ours to word; inside, torch would log a traceback
+        Reader(folder).read_metadata()  # here we can explain a failure; inside, torch would log a traceback
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that one process reads it all
             state_dict_loader.load(into, storage_reader=Reader(folder))
     except (Exception, CheckpointException) as error:  # a damaged file can raise nearly anything
         raise UserError(f"{folder} is missing or damaged ({type(error).__name__}). --restart begins afresh") from None
 
 
-def restore(optimizer: Optimizer, run_dir: Path, stored: dict[str, Any]) -> None:
-    state, folder, tensors = stored["optimizer"], stored.get("slices"), {}
-    for name, entry, key, weight in _averages(optimizer, state):
-        entry[key] = tensors[name] = torch.empty_like(weight) if folder else sliced_like(weight, entry[key])
+def restore_optimizer(optimizer: Optimizer, run_dir: Path, stored: dict[str, Any]) -> None:
+    """`stored` is what `store_optimizer` returned, or empty for a new run."""
+    if not stored:
+        return
+    state, folder, tensors = stored["optimizer"], stored.get("folder"), {}
+    for name, entry, key, weight in _moments(optimizer, state):
+        entry[key] = tensors[name] = torch.empty_like(weight) if folder else shard_like(weight, entry[key])
     if folder:
-        _read_slices(run_dir / folder, tensors)
+        _read_shards(run_dir / folder, tensors)
     optimizer.load_state_dict(state)

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from importlib.metadata import version
 from itertools import product
@@ -13,56 +14,59 @@ from typing import Any
 
 import torch
 
-import xihe
-from xihe.console import log, progress_bar
-from xihe.devices import peak_memory
-from xihe.files import read_json, write_json, write_jsonl
-from xihe.result import Result
-from xihe.training.plan import Plan
-from xihe.training.plot import plot_losses
-from xihe.training.progress import Interval, Progress
+from xihe import ROOT, __version__
+from xihe.base.console import log, progress_bar
+from xihe.base.devices import peak_memory
+from xihe.base.files import atomic_write, write_jsonl
+from xihe.store.artifact import Artifact
+from xihe.store.runs import read_metrics, read_record, write_record
 from xihe.training.trackers import TRACKERS
-
-RECORD_VERSION = 1
+from xihe.training.updates import Plan
 
 
 def _commit() -> str | None:
-    if not (xihe.ROOT / ".git").exists():
+    if not (ROOT / ".git").exists():
         return None
     try:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, cwd=xihe.ROOT, capture_output=True, text=True).stdout.strip() or None
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
     except OSError:  # no git
         return None
 
 
-def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    path = run_dir / "metrics.jsonl"
-    *lines, _unfinished = (path.read_text(encoding="utf-8") if path.exists() else "").split("\n")
-    return [json.loads(line) for line in lines]
+@dataclass
+class Progress:
+    """How far a run has come. It is saved with the run, so that the logs resume as exactly as the weights."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # spent in updates
+    val_loss: float | None = None
+    best_score: float | None = None
+    best_step: int | None = None
 
 
 class Report:
     """The first rank's. A resumed run drops the lines logged after its last save, and logs them anew."""
 
     def __init__(
-        self, target: Result, plan: Plan, progress: Progress, device: torch.device, facts: dict[str, Any]
+        self, target: Artifact, plan: Plan, progress: Progress, best: str, device: torch.device, facts: dict[str, Any]
     ) -> None:
         self.target, self.plan, self.progress, self.device = target, plan, progress, device
         self.run_dir = run_dir = target.run_dir
+        self.best = f"val_{best}"
         self.rows = [row for row in read_metrics(run_dir) if row["step"] <= progress.step]
         write_jsonl(run_dir / "metrics.jsonl", self.rows)
-        earlier = read_json(run_dir / "run.json") if (run_dir / "run.json").exists() else {}
+        earlier = read_record(run_dir)
         self.began = time.perf_counter() - earlier.get("wall_seconds", 0)
         self.facts = {
-            "format_version": RECORD_VERSION,
             "command": sys.argv,
             "started": earlier.get("started", datetime.now().astimezone().isoformat(timespec="seconds")),
             "resumed_at": [*earlier.get("resumed_at", []), progress.step] if earlier else [],
-            "versions": {"xihe": xihe.__version__, "python": platform.python_version()}
+            "versions": {"xihe": __version__, "python": platform.python_version()}
             | {package: version(package) for package in ("torch", "tokenizers", "numpy")},
             "commit": _commit(),
-            "ranks": plan.ranks,
+            "ranks": plan.ranks.size,
             "steps": plan.steps,
             **facts,
         }
@@ -73,24 +77,21 @@ class Report:
         log(
             f"Training {target.label}: {facts['parameters']:,} parameters{frozen}, "
             f"{facts['device']}, {facts['precision']}\n"
-            f"{plan.steps:,} updates of {plan.update_size} samples, {plan.epochs:.3g} epoch(s) of "
-            f"{plan.batches_per_epoch:,} batches" + (f" on each of {plan.ranks} ranks" if plan.ranks > 1 else "")
+            f"{plan.steps:,} updates of {plan.global_batch_size} samples, {plan.epochs:.3g} epoch(s) of "
+            f"{plan.batches_per_epoch:,} batches"
+            + (f" on each of {plan.ranks.size} ranks" if plan.ranks.size > 1 else "")
         )
         self.bar = progress_bar(total=plan.steps, initial=progress.step, unit=" updates", smoothing=0.05)
         self.write_status("running")
 
-    def add(self, interval: Interval, validated: dict[str, float]) -> None:
+    def add(self, scores: dict[str, float], tokens_per_second: float) -> None:
         step, plan = self.progress.step, self.plan
-        scores = {name: total / interval.terms for name, total in {"loss": interval.loss, **interval.metrics}.items()}
-        if interval.balance:
-            scores["balance"] = interval.balance / interval.samples
-        scores |= {f"val_{name}": value for name, value in validated.items()}
         row: dict[str, Any] = {
             "step": step,
             **scores,
             "lr": plan.learning_rate(step),
             "tokens": self.progress.tokens,
-            "tokens_per_second": interval.tokens / interval.seconds,
+            "tokens_per_second": tokens_per_second,
         }
         self.rows.append(row)
         with (self.run_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
@@ -104,7 +105,7 @@ class Report:
             f"step {step}/{plan.steps}  batch {plan.batches_done(step)}/{plan.batches_done(plan.steps)}  "
             f"{losses}  lr {row['lr']:.2e}  {rate}  {left} left"
         )
-        if validated and step < plan.steps:
+        if "val_loss" in scores and step < plan.steps:
             self._plot()
 
     def _track(self, rows: list[dict[str, Any]]) -> None:
@@ -113,7 +114,8 @@ class Report:
 
     def write_status(self, status: str) -> None:
         spent = {"wall_seconds": time.perf_counter() - self.began, "peak_memory_bytes": peak_memory(self.device)}
-        write_json(self.run_dir / "run.json", {"status": status, **vars(self.progress), **spent, **self.facts})
+        progress = {f"best_{self.best}" if key == "best_score" else key: x for key, x in vars(self.progress).items()}
+        write_record(self.run_dir, {"status": status, **progress, **spent, **self.facts})
 
     def _plot(self) -> None:
         if self.rows:
@@ -126,10 +128,35 @@ class Report:
         for tracker in self.trackers:
             tracker.close(status)
 
-    def conclude(self) -> None:
+    def print_result(self) -> None:
         progress, target = self.progress, self.target
         print(f"Saved {target.weights_path}; the record and loss plot are in {self.run_dir}")
         if progress.best_step not in (None, progress.step):
-            print(
-                f"val_loss was lowest at step {progress.best_step} ({progress.best_val_loss:.4f}): {target.best_path}"
-            )
+            print(f"{self.best} was best at step {progress.best_step} ({progress.best_score:.4f}): {target.best_path}")
+
+
+def plot_losses(rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import, so not before the first update
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(8, 5), dpi=110, layout="constrained")
+    losses, rates = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+    for axes, key, style in (
+        (losses, "loss", {"label": "training", "linewidth": 1}),
+        (losses, "val_loss", {"label": "validation", "marker": "o"}),
+        (rates, "lr", {"color": "grey"}),
+    ):
+        if points := [(row["step"], row[key]) for row in rows if key in row]:
+            axes.plot(*zip(*points, strict=True), **{"marker": "." if len(points) < 30 else "", **style})
+            axes.grid(alpha=0.3)
+    settled = max(row.get(key, 0) for row in rows[len(rows) // 20 :] for key in ("loss", "val_loss"))
+    lowest = min(row[key] for row in rows for key in ("loss", "val_loss") if key in row)
+    margin = 0.05 * (settled - lowest) + 0.01
+    losses.set(
+        ylabel="loss", ylim=(lowest - margin, settled + 3 * margin)
+    )  # the first steep fall would flatten the rest
+    losses.legend()
+    rates.set(xlabel="update", ylabel="learning rate", ylim=(0, None))
+    rates.xaxis.set_major_locator(MaxNLocator(integer=True))
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png")

@@ -1,37 +1,38 @@
 """Saving a run, and picking an interrupted one up again."""
 
+import shutil
 from typing import Any
 
 import torch
+from torch import nn
 
-from xihe.checkpoint import Checkpoint
-from xihe.errors import UserError
-from xihe.interfaces import LanguageModel
-from xihe.result import Result, save_tensors
-from xihe.training.stage import RESUME_VERSION, read_resume_state
-from xihe.weights import load_trained_weights
+from xihe.base.errors import UserError
+from xihe.store.artifact import Artifact
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.runs import read_resume_state, write_resume_state
+from xihe.store.weights import load_trained_weights
 
 
 class Saver:
     def __init__(
         self,
-        model: LanguageModel,
-        target: Result,
+        model: nn.Module,
+        target: Artifact,
         description: Any,
         settings: dict[str, Any],
-        source: Checkpoint | None = None,
+        start: Checkpoint | None = None,
     ) -> None:
         """`settings` are all that a resumed run must have unchanged."""
-        self.model, self.target, self.description, self.source = model, target, description, source
+        self.model, self.target, self.description, self.start = model, target, description, start
         self.settings = settings
         self.has_saved = False
         self.source_dir: str | None = None  # where the starting weights went, if this run took their place
 
-    def resume(self) -> dict[str, Any] | None:
-        """Load an interrupted run's weights, and return the `training` state that was saved with them."""
+    def resume(self) -> dict[str, Any]:
+        """Load an interrupted run's weights, and return the `training` state that was saved with them, or {}."""
         state = read_resume_state(self.target)
         if state is None:
-            return None
+            return {}
         changes = [
             f"  {name}: was {was}, is now {self.settings.get(name)}"
             for name, was in state["settings"].items()
@@ -43,9 +44,6 @@ class Saver:
         load_trained_weights(self.model, state["weights"])
         self.has_saved, self.source_dir = True, state["source_dir"]
         return state["training"]
-
-    def begin_afresh(self) -> None:
-        self.target.begin_afresh(self.description)
 
     def save(self, weights: dict[str, torch.Tensor], training: dict[str, Any] | None, is_best: bool) -> None:
         """Write the weights, and the `training` state to resume from: None once the run is finished.
@@ -61,15 +59,18 @@ class Saver:
             target.write(target.best_path, weights, self.description)
         if training is not None:
             state = {"settings": self.settings, "source_dir": self.source_dir, "weights": weights, "training": training}
-            save_tensors(target.resume_path, {"format_version": RESUME_VERSION, **state})
+            write_resume_state(target, state)
         target.write(target.weights_path, weights, self.description)
         if training is None:
             target.resume_path.unlink(missing_ok=True)
+        for folder in (*target.run_dir.glob("optimizer-*"), *target.run_dir.glob("checkpoint-*")):  # FSDP's, Trainer's
+            if folder.name != (training or {}).get("folder"):
+                shutil.rmtree(folder)
 
     def _replace_earlier_result(self) -> None:
-        source, target = self.source, self.target
+        start, target = self.start, self.target
         moved_to = target.set_aside(self.description)
-        if source and moved_to and source.is_rewritten_by(target):
-            folder = moved_to if source.save_dir == target.save_dir else source.save_dir
+        if start and moved_to and start.is_rewritten_by(target):
+            folder = moved_to if start.save_dir == target.save_dir else start.save_dir
             self.source_dir = folder.relative_to(target.save_dir).as_posix()
         self.has_saved = True

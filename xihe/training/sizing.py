@@ -6,27 +6,24 @@ from datetime import timedelta
 
 import torch
 
-from xihe.devices import device_name, peak_memory
-from xihe.errors import UserError
+from xihe.base.console import is_main_process
+from xihe.base.devices import device_name, peak_memory
+from xihe.base.errors import UserError
+from xihe.training.objective import StepStats
 from xihe.training.options import RunOptions
-from xihe.training.plan import Plan
-from xihe.training.progress import Interval
 
 DRY_RUN_UPDATES = 4
 
 
-def forecast(timed: Sequence[Interval], plan: Plan, tokens: float, device: torch.device) -> str:
-    """`tokens` are those of the whole run. The first update is left out of the rate, since it warms everything up."""
-    steady = sum(timed[1:] or timed, Interval())
-    rate, peak = steady.tokens / steady.seconds, peak_memory(device)
-    return "\n".join(
-        [
-            f"Dry run of {len(timed)} update(s) on {device_name(device)}. Nothing was saved.",
-            f"Rate: {rate:,.0f} tokens/s",
-            f"Peak memory: {f'{peak / 1e9:.2f} GB' if peak else 'not known on this system'}",
-            f"Expected: {timedelta(seconds=round(tokens / rate))} for {plan.steps:,} updates, plus validation",
-        ]
-    )
+def print_forecast(timed: Sequence[StepStats], steps: int, tokens: float, device: torch.device) -> None:
+    """`steps` and `tokens` are the whole run's. The first update warms everything up, and is left out of the speed."""
+    steady = sum(timed[1:] or timed, StepStats())
+    speed, peak = steady.tokens / steady.seconds, peak_memory(device)
+    if is_main_process():
+        print(f"Dry run of {len(timed)} update(s) on {device_name(device)}. Nothing was saved.")
+        print(f"Rate: {speed:,.0f} tokens/s")
+        print(f"Peak memory: {f'{peak / 1e9:.2f} GB' if peak else 'not known on this system'}")
+        print(f"Expected: {timedelta(seconds=round(tokens / speed))} for {steps:,} updates, plus validation")
 
 
 def _smaller_batches(options: RunOptions) -> str:
@@ -39,7 +36,7 @@ def _smaller_batches(options: RunOptions) -> str:
 
 
 @contextmanager
-def advice_on_memory(options: RunOptions) -> Iterator[None]:
+def explain_out_of_memory(options: RunOptions) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # only CUDA's has a class of its own

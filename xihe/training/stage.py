@@ -1,50 +1,62 @@
-"""Where a run starts from and what it writes."""
+"""Where a run starts from, what it writes, and which metric chooses its best weights."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
 
-from xihe.checkpoint import Checkpoint
-from xihe.errors import UserError
-from xihe.result import Result, load_tensors
-from xihe.tokenizer import Tokenizer
+from xihe.base.errors import UserError
+from xihe.base.files import file_fingerprint
+from xihe.data.tokenizer import Tokenizer
+from xihe.model import XiheForCausalLM
+from xihe.store.artifact import Artifact, Description, RoleFacts
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import find_role
+from xihe.store.runs import read_resume_state
+from xihe.store.seen import Seen
 from xihe.training.options import FinetuneOptions
-
-RESUME_VERSION = 1
+from xihe.training.run import LOWEST_LOSS, BestMetric
+from xihe.training.saver import Saver
+from xihe.training.updates import UpdateSource
 
 
 @dataclass(frozen=True)
 class Stage:
-    target: Result
+    target: Artifact
     tokenizer: Tokenizer
-    source: Checkpoint | None = None  # None: random weights
+    start: Checkpoint | None = None  # None: random weights
+    previous_run: Path | None = None  # the run folder of the starting weights, which knows what they were trained on
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of what else shapes it, such as a teacher
+    best: BestMetric = LOWEST_LOSS
+
+    def saver(self, model: XiheForCausalLM, source: UpdateSource) -> Saver:
+        start = self.start
+        length = max(source.plan.options.max_seq_len, start.facts().max_seq_len if start else 0)
+        facts = RoleFacts(source.summary["train"]["kind"] != "text", length, model.config.rope_theta)
+        settings = source.resume_settings() | {
+            "tokenizer": self.tokenizer.fingerprint,
+            "starting role": start.label if start else None,
+            "starting weights": file_fingerprint(start.weights_path) if start else None,
+            **self.inputs,
+        }
+        return Saver(model, self.target, Description(model.config, self.tokenizer, facts), settings, start)
+
+    def write_seen(self, source: UpdateSource) -> None:
+        """Record what the new weights are trained on, in this run and in those before it."""
+        seen = Seen.by(self.previous_run) if self.previous_run else Seen()
+        seen.write(self.target.run_dir, source.hashes())
 
 
-def read_resume_state(target: Result) -> dict[str, Any] | None:
-    """The state of an interrupted run. A finished run leaves none."""
-    if not target.resume_path.exists():
-        return None
-    try:
-        state = load_tensors(target.resume_path)
-    except UserError as error:
-        raise UserError(f"{error}. Remove it to begin afresh") from None
-    if state.get("format_version") != RESUME_VERSION:
-        raise UserError(f"{target.resume_path} was written by a newer Xihe")
-    return state
+def find_start(options: FinetuneOptions) -> Checkpoint:
+    start = find_role(options.save_dir, options.model_name, options.init_from)
+    if options.tokenizer_path and Tokenizer.load(options.tokenizer_path).fingerprint != start.tokenizer().fingerprint:
+        raise UserError(f"{start.name} was trained with another tokenizer, and keeps it. Leave out --tokenizer_path")
+    return start
 
 
-def find_source(options: FinetuneOptions) -> Checkpoint:
-    source = Checkpoint.find(options.save_dir, options.model_name, options.init_from)
-    if options.tokenizer_path and Tokenizer.load(options.tokenizer_path).fingerprint != source.tokenizer().fingerprint:
-        raise UserError(f"{source.name} was trained with another tokenizer, and keeps it. Leave out --tokenizer_path")
-    return source
-
-
-def find_start(options: FinetuneOptions, save_as: str) -> tuple[Checkpoint, Stage]:
+def find_stage(options: FinetuneOptions, save_as: str) -> tuple[Checkpoint, Stage]:
     """The weights to load, and the stage that leads from them to the role `save_as`."""
-    source = find_source(options)
-    target = source.as_role(save_as)
-    if source.is_rewritten_by(target) and (state := read_resume_state(target)) and state["source_dir"]:
+    start = find_start(options)
+    target = start.as_role(save_as)
+    if start.is_rewritten_by(target) and (state := read_resume_state(target)) and state["source_dir"]:
         # A role trained onto itself, and interrupted: its file is half-trained, and the real start was set aside.
-        source = replace(source, save_dir=source.save_dir / state["source_dir"])
-    return source, Stage(target, source.tokenizer(), source)
+        start = replace(start, save_dir=start.save_dir / state["source_dir"])
+    return start, Stage(target, start.tokenizer(), start, start.run_dir)

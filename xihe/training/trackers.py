@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal
 
-from xihe.errors import UserError
-from xihe.files import read_json, write_json
+from xihe.base.errors import UserError
+from xihe.base.files import read_json, write_json
 
 TrackerName = Literal["tensorboard", "wandb"]  # also the packages' names
 STATE_VERSION = 1

@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import full_sft
+from tests.support import MOE, train, weights_of
+from train_tokenizer import train_bpe
+from xihe.base.errors import UserError
+from xihe.base.files import atomic_write
+from xihe.convert.tokenizer import write_tokenizer
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import find_role
+
+
+@pytest.fixture
+def copy(tuned, tmp_path):
+    return Checkpoint(shutil.copytree(tuned.save_dir, tmp_path / "out"), tuned.name, "Instruct")
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_choices_are_listed_when_a_model_or_role_is_unclear(tmp_path, documents):
+    with pytest.raises(UserError, match=r"Run pretrain\.py first"):
+        find_role(tmp_path, None, None)
+    dense = train(tmp_path, documents, max_steps=1)
+    assert find_role(tmp_path, None, None) == dense
+    train(tmp_path, documents, max_steps=1, model_name="Tiny-MoE", **MOE)
+    with pytest.raises(UserError, match=r"--model_name: Tiny, Tiny-MoE$"):
+        find_role(tmp_path, None, "Base")
+    with pytest.raises(UserError, match=r"Choose among: Base$"):
+        find_role(tmp_path, "Tiny", "MoE-Base")
+
+
+@pytest.mark.parametrize("role", ["../x", "Base-best", "", "MoE-Base"])
+def test_a_role_that_would_write_over_something_else_is_refused(tmp_path, documents, role):
+    train(tmp_path, documents, max_steps=1, model_name="Tiny-MoE")
+    before = files_in(tmp_path)
+    with pytest.raises(UserError, match=r"cannot name|reserved"):
+        train(tmp_path, documents, save_as=role)
+    assert files_in(tmp_path) == before
+
+
+def test_training_a_finished_role_again_keeps_the_earlier_result(tmp_path, documents, capsys):
+    first = train(tmp_path, documents, max_steps=2, val_ratio=0.1)
+    before = files_in(tmp_path)
+    train(tmp_path, documents, max_steps=3)
+    (earlier,) = (tmp_path / "replaced").iterdir()
+    assert f"Moved the earlier Tiny-Base to {earlier}" in capsys.readouterr().err
+    assert files_in(earlier) == before
+    assert not first.best_path.exists()
+
+
+@pytest.mark.parametrize("change", ["shape", "tokenizer"])
+def test_a_new_shape_or_tokenizer_under_an_old_name_strands_no_weights(copy, documents, tmp_path, tokenizer, change):
+    before = files_in(copy.save_dir)
+    (tmp_path / "tokenizer.json").write_text(tokenizer.definition.replace("reserved_0", "mine"), encoding="utf-8")
+    settings = {"num_attention_heads": 2} if change == "shape" else {"tokenizer_path": tmp_path}
+    new = train(copy.save_dir, documents, max_steps=1, model_name=copy.name, **settings)
+    (earlier,) = (copy.save_dir / "replaced").iterdir()
+    assert files_in(earlier) == before
+    assert new.roles() == ["Base"]
+    assert new.load().config.num_attention_heads == settings.get("num_attention_heads", 4)
+
+
+def test_a_model_keeps_its_own_tokenizer(tmp_path, documents, chats):
+    write_tokenizer(train_bpe(["some other words"], 280), tmp_path / "small")
+    base = train(tmp_path, documents, max_steps=1, tokenizer_path=tmp_path / "small")
+    shutil.rmtree(tmp_path / "small")
+    full_sft.main(full_sft.Options(save_dir=tmp_path, data_path=[chats]))
+    assert len(weights_of(base.as_role("Instruct"))["embed_tokens.weight"]) == base.tokenizer().vocab_size == 280
+    write_tokenizer(train_bpe(["yet more unlike text"], 280), tmp_path / "other")
+    with pytest.raises(UserError, match="another tokenizer"):
+        full_sft.main(full_sft.Options(save_dir=tmp_path, data_path=[chats], tokenizer_path=tmp_path / "other"))
+
+
+def test_two_runs_cannot_write_one_role_and_a_running_role_is_not_moved_away(copy, documents):
+    before = files_in(copy.save_dir)
+    with copy.claim():
+        for settings in ({"save_as": "Instruct"}, {"hidden_size": 16}):
+            with pytest.raises(UserError, match="another run is writing"):
+                train(copy.save_dir, documents, model_name=copy.name, **settings)
+    assert files_in(copy.save_dir) == before
+
+
+def test_loading_is_strict_and_names_the_file(copy):
+    weights = weights_of(copy)
+    del weights["norm.weight"]
+    torch.save(weights, copy.weights_path)
+    with pytest.raises(UserError, match=r"Instruct\.pth does not fit .*norm\.weight"):
+        copy.load()
+    copy.weights_path.write_bytes(copy.weights_path.read_bytes()[:1000])
+    with pytest.raises(UserError, match=r"Instruct\.pth is damaged"):
+        copy.load()
+    copy.config_path.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match="newer Xihe"):
+        copy.load()
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "f").write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "f") as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

@@ -1,0 +1,133 @@
+"""distill_generate.py, with a teacher that knows CHATS by heart."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import distill_generate
+from tests.support import CHATS, chat_rows, random_model, save_model, write_rows
+from xihe.base.errors import UserError
+from xihe.convert.folder import export
+from xihe.data.records import Turn, as_messages
+from xihe.dataset import load_data
+from xihe.hf import models
+from xihe.hf.wrapper import HFModel
+from xihe.inference.generate import generate
+from xihe.inference.sampling import Decoding
+
+
+@pytest.fixture
+def ask(exported, tmp_path):
+    data = write_rows(tmp_path / "questions.jsonl", chat_rows([(question, "?") for question, _ in CHATS * 2]))
+
+    def ask(**settings):
+        defaults = {"teacher_path": str(exported), "data_path": [data], "max_new_tokens": 32, "batch_size": 3}
+        distill_generate.main(distill_generate.Options(output_path=ask.path, device="cpu", **defaults | settings))
+        rows = [json.loads(line) for line in ask.path.read_text(encoding="utf-8").splitlines()]
+        return sorted(tuple(turn["content"] for turn in row["messages"]) for row in rows)
+
+    ask.path = tmp_path / "new" / "answers.jsonl"
+    ask.teacher = str(exported)
+    return ask
+
+
+KNOWN = sorted((question, answer.strip()) for question, answer in CHATS)
+
+
+def test_left_padded_rows_that_finish_apart_each_get_their_solo_reply(tmp_path):
+    model = random_model(vocab_size=6400)
+    export(model, save_model(model, tmp_path), tmp_path / "hf", "auto", "float32")
+    foreign = HFModel(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"))
+    prompts, greedy = (
+        [ids.tolist() for ids in (torch.arange(20) * 9 + 50).split([3, 11, 6])],
+        Decoding(temperature=0, max_new_tokens=9),
+    )
+    stop = [generate(model, prompts[1:2], greedy, [])[0].tokens[2]]
+    solo = [generate(model, [prompt], greedy, stop)[0] for prompt in prompts]
+    assert generate(foreign, prompts, greedy, stop) == solo and len({len(reply.tokens) for reply in solo}) > 1
+
+
+def test_each_distinct_question_gets_the_teachers_answer_in_a_file_that_trains(ask, tokenizer):
+    assert ask() == KNOWN
+    assert len(load_data([str(ask.path)], tokenizer, 64, "chat")) == 8
+
+
+def test_a_4_bit_teacher_answers_as_transformers_generates(ask, exported, tokenizer, monkeypatch):
+    loaded, load = [], models.load_model
+    monkeypatch.setattr(models, "load_model", lambda *settings: loaded.append(load(*settings)) or loaded[0])
+    answered = ask(teacher_4bit=True)
+    assert answered and loaded[0].is_loaded_in_4bit
+    for question, answer in answered:
+        prompt = torch.tensor([tokenizer.chat_prompt([Turn("user", question)])])
+        output = loaded[0].generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=32)
+        assert tokenizer.decode(output[0, prompt.size(1) :].tolist()).strip() == answer.replace("\ufffd", "").strip()
+
+
+def test_a_rerun_continues_and_asks_nothing_twice(ask, capsys):
+    assert len(ask(max_samples=5)) == 5
+    ask.path.write_bytes(ask.path.read_bytes()[:-9])  # killed while writing, before the row was noted
+    notes = ask.path.with_name(".answers.jsonl.done")
+    notes.write_text("".join(notes.read_text().splitlines(keepends=True)[:-1]))
+    assert ask() == KNOWN
+    assert "Asking 4 questions; 4 were asked before" in capsys.readouterr().err
+    ask.path.write_bytes(b"\xef\xbb\xbf" + ask.path.read_bytes().replace(b"\n", b"\r\n").strip())  # saved by an editor
+    distill_generate.main(
+        distill_generate.Options(
+            output_path=ask.path, teacher_path=ask.teacher, data_path=[str(ask.path.parent.parent)]
+        )
+    )
+    assert "Asking" not in capsys.readouterr().err
+
+
+def test_cut_off_answers_are_counted_kept_out_and_tried_again_only_with_more_room(ask, capsys):
+    short = ask(max_new_tokens=4)
+    assert set(short) < set(KNOWN) and f"{8 - len(short)} cut off" in capsys.readouterr().out
+    assert ask(max_new_tokens=4) == short and "Asking" not in capsys.readouterr().err
+    assert ask() == KNOWN
+
+
+def test_a_row_that_the_user_removed_stays_removed_until_the_file_is(ask):
+    ask()
+    ask.path.write_bytes(ask.path.read_bytes().partition(b"\n")[2])
+    assert len(ask()) == 7
+    ask.path.unlink()
+    assert ask() == KNOWN
+
+
+def test_a_table_of_questions_alone_is_answered(ask, tmp_path):
+    (tmp_path / "asked.csv").write_text("Question\n1+1=?\n")
+    assert ask(data_path=[str(tmp_path / "asked.csv")]) == [("1+1=?", "2")]
+
+
+def test_empty_answers_and_questions_too_long_are_counted(ask, monkeypatch):
+    with pytest.raises(UserError, match="8 too long for the teacher"):
+        ask(max_new_tokens=95)
+    monkeypatch.setattr("xihe.hf.template.TemplateTokenizer.stream", lambda *_: " ")
+    with pytest.raises(UserError, match="8 empty"):
+        ask()
+
+
+def test_the_context_of_a_longer_chat_is_kept(ask, tmp_path, monkeypatch):
+    prompts, steps = [], distill_generate.decode_steps
+
+    def answer_the_last_question(model, replies, *settings):  # the teacher knows no longer chats
+        prompts.append(prompt := replies[0].prompt)
+        replies[0].prompt = prompt[[at for at, token in enumerate(prompt) if token == 1][-2] :]
+        return steps(model, replies, *settings)
+
+    monkeypatch.setattr(distill_generate, "decode_steps", answer_the_last_question)
+    row = {"system": "S", "messages": [*as_messages("First", "Earlier"), *as_messages("1+1=?", "Old")]}
+    ((*context, answer),) = ask(data_path=[write_rows(tmp_path / "long.jsonl", [row])])
+    assert context == ["S", "First", "Earlier", "1+1=?"] and answer == "2"
+    assert prompts[0].count(1) == 5  # four turns and the answer's header
+
+
+@pytest.mark.parametrize("content", [b'{"messages": []}\n', b'{"teacher": "Other"}\n', b"my notes"])
+def test_a_file_that_this_teacher_did_not_write_is_left_alone(ask, content):
+    ask.path.parent.mkdir()
+    ask.path.write_bytes(content)
+    with pytest.raises(UserError, match=r"line 1: .*a new file"):
+        ask()
+    assert ask.path.read_bytes() == content

@@ -1,0 +1,174 @@
+"""Using a saved model from Python: `xihe.load`, and the Model that it returns. chat.py is built on this."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+from xihe.base.devices import DEVICE_HELP, choose_device
+from xihe.base.errors import UserError
+from xihe.base.flags import from_keywords, option
+from xihe.data.batch import in_batches
+from xihe.data.messages import parse_chat
+from xihe.data.records import BadRow, Chat, Turn
+from xihe.data.tokenizer import AnyTokenizer
+from xihe.hf.wrapper import HFModel
+from xihe.inference.generate import Reply, decode_steps, generate, within_context
+from xihe.inference.sampling import Decoding
+from xihe.model import XiheForCausalLM
+from xihe.store.find import RoleOptions
+
+Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a chat as OpenAI's messages
+
+
+class CutOffWarning(UserWarning):
+    """A chat model's answer reached a limit before the model ended it."""
+
+
+def _checked(text: str) -> str:
+    try:
+        return text.encode().decode()
+    except UnicodeEncodeError:
+        raise UserError("the prompt is not valid UTF-8") from None
+
+
+@dataclass(eq=False)
+class Model:
+    """A model that was trained on chats answers a prompt; one that was trained on documents continues it.
+
+    `decoding` stands for chat.py's flags, such as temperature=0, max_new_tokens=64 or seed=1.
+    """
+
+    name: str
+    module: XiheForCausalLM | HFModel = field(repr=False)
+    tokenizer: AnyTokenizer = field(repr=False)
+    context: int  # tokens for prompt and answer together
+    is_chat: bool
+
+    def chat(self, prompt: Prompt, *, system: str | None = None, **decoding: Any) -> str:
+        """One answer. Nothing is remembered between calls: for that, pass messages or use `conversation`."""
+        return "".join(self.stream(prompt, system=system, **decoding))
+
+    def stream(self, prompt: Prompt, *, system: str | None = None, **decoding: Any) -> Iterator[str]:
+        """One answer as it is generated, in pieces that are whole characters."""
+        reply = Reply(self._encode(prompt, system))
+        pieces = self._decode(reply, from_keywords(Decoding, decoding))
+
+        def checked() -> Iterator[str]:
+            yield from pieces
+            self._warn_if_cut_off([reply])
+
+        return checked()
+
+    def generate(
+        self, prompts: Sequence[Prompt], *, system: str | None = None, batch_size: int = 32, **decoding: Any
+    ) -> list[str]:
+        """An answer to each prompt, in order, decoded `batch_size` at a time."""
+        if isinstance(prompts, str) or batch_size < 1:
+            raise UserError("generate takes a list of prompts and a batch_size of 1 or more. For one prompt, use chat")
+        settings, encoded = from_keywords(Decoding, decoding), [self._encode(prompt, system) for prompt in prompts]
+        within_context(settings, max(encoded, key=len, default=[]), self.context)  # refuse before any work
+        replies: list[Reply] = []
+        for batch in in_batches(encoded, batch_size):
+            replies += generate(self.module, batch, settings, self.tokenizer.stop_ids, self.context)
+        self._warn_if_cut_off(replies)
+        return ["".join(self.tokenizer.stream(reply.tokens)) for reply in replies]
+
+    def conversation(self, *, system: str | None = None, **decoding: Any) -> "Conversation":
+        return Conversation(self, from_keywords(Decoding, decoding), system)
+
+    def _encode(self, prompt: Prompt, system: str | None, history: Sequence[Turn] = ()) -> list[int]:
+        try:
+            if isinstance(prompt, str):
+                chat = Chat((*history, Turn("user", _checked(prompt))))
+            else:
+                chat = parse_chat({"messages": prompt})
+                if chat.turns[-1].role != "user":
+                    raise BadRow("the last message must be the user's, or a tool's result")
+            turns = (Turn("system", _checked(system)), *chat.turns) if system else chat.turns
+            if chat.uses_tools:  # another model's template may write them otherwise
+                self.tokenizer.check(chat)
+        except BadRow as error:
+            raise UserError(str(error)) from None
+        if self.is_chat:
+            return self.tokenizer.chat_prompt(turns)
+        if len(turns) > 1:
+            raise UserError(f"{self.name} continues text and has no turns. Give it one text, and no system turn")
+        return self.tokenizer.text_prompt(turns[0].content)
+
+    def _decode(self, reply: Reply, decoding: Decoding) -> Iterator[str]:
+        decoding = within_context(decoding, reply.prompt, self.context)
+        steps = decode_steps(self.module, [reply], decoding, self.tokenizer.stop_ids)
+        return filter(None, self.tokenizer.stream(reply.tokens[-1] for _ in steps))
+
+    def _warn_if_cut_off(self, replies: Sequence[Reply]) -> None:
+        if self.is_chat and (cut := sum(reply.finish == "length" for reply in replies)):
+            limits = f"max_new_tokens, or at the end of the context of {self.context:,} tokens"
+            warnings.warn(f"{cut} of {len(replies)} answer(s) were cut off at {limits}", CutOffWarning, stacklevel=3)
+
+
+@dataclass(eq=False)
+class Conversation:
+    """A chat that remembers its turns, and forgets the oldest when the context is full."""
+
+    model: Model
+    decoding: Decoding
+    system: str | None = None
+    history: list[Turn] = field(default_factory=list)  # stays empty for a model that continues text
+    last_reply: Reply | None = None
+
+    def __post_init__(self) -> None:
+        if self.system and not self.model.is_chat:
+            raise UserError(f"{self.model.name} continues text and has no turns. Leave out --system")
+
+    def chat(self, text: str) -> str:
+        return "".join(self.stream(text))
+
+    def stream(self, text: str) -> Iterator[str]:
+        """An exchange enters the history once its answer is complete."""
+        reply = self.last_reply = Reply(self._make_room_for(text))
+        yield from self.model._decode(reply, self.decoding)
+        self.model._warn_if_cut_off([reply])
+        if self.model.is_chat:
+            self.history += [Turn("user", text), Turn("assistant", "".join(self.model.tokenizer.stream(reply.tokens)))]
+
+    def _make_room_for(self, text: str) -> list[int]:
+        """Drop old exchanges until the answer has room, and return the prompt. The system turn always stays."""
+        context = self.model.context
+        room = min(self.decoding.max_new_tokens, context // 2)
+        for start in range(0, len(self.history) + 1, 2):
+            prompt = self.model._encode(text, self.system, self.history[start:])
+            if len(prompt) + room <= context:
+                break
+        if len(prompt) < context:  # a question that will be refused must not cost the history
+            del self.history[:start]
+        return prompt
+
+
+@dataclass(kw_only=True)
+class LoadOptions(RoleOptions):
+    model_path: str | None = option(None, "use a Hugging Face model or peft adapter instead: a folder or hub name")
+    max_seq_len: int | None = option(None, "context in tokens (default: as trained)", at_least=2, at_most=32768)
+    device: str = option("auto", DEVICE_HELP)
+
+    def load(self) -> Model:
+        device = choose_device(self.device)
+        if not self.model_path:
+            saved = self.find()
+            module, facts = saved.load().to(device), saved.facts()
+            return Model(saved.label, module, saved.tokenizer(), self.max_seq_len or facts.max_seq_len, facts.chat)
+        if self.model_name or self.role or self.peft_method or self.adapter_name:
+            raise UserError("--model_path names the whole model. A peft adapter goes there, or in --adapter_path")
+        from xihe.hf.models import load_for_inference  # imports transformers
+
+        foreign, tokenizer = load_for_inference(self.model_path, self.adapter_path, device)
+        return Model(self.model_path, foreign, tokenizer, self.max_seq_len or foreign.context, tokenizer.has_template)
+
+
+def load(save_dir: str | PathLike[str] = "out", role: str | None = None, **flags: Any) -> Model:
+    """Load a role (Instruct), an adapter (LoRA-Poems), or either by its full name (Xihe-5M-CPT).
+
+    `flags` are chat.py's: model_name, peft_method, adapter_name, adapter_path, model_path, max_seq_len and device.
+    """
+    return from_keywords(LoadOptions, {"save_dir": save_dir, "role": role, **flags}).load()

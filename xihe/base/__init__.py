@@ -1,0 +1,1 @@
+"""What every command needs: flags, the console, errors, files, devices and interrupts."""

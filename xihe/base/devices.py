@@ -1,0 +1,85 @@
+"""Choosing where, and in what precision, to compute."""
+
+import os
+import sys
+from typing import Literal
+
+import torch
+
+from xihe.base.console import log
+from xihe.base.errors import UserError
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+DEVICE_HELP = "auto, cpu, mps, cuda or cuda:N"
+WIDE_ENOUGH_FOR_BF16 = 256  # narrower matrices are too small to gain much
+
+
+def choose_device(name: str) -> torch.device:
+    under_torchrun = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if name == "auto":
+        has_mps = torch.backends.mps.is_available() and not under_torchrun  # MPS has no collectives
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if name == "cuda" or (name.startswith("cuda:") and under_torchrun):
+        name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    available += ["mps"] * torch.backends.mps.is_available()
+    if name not in available:
+        raise UserError(f"--device {name} is not available. This machine has: {', '.join(available)}")
+    device = torch.device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a slow new plan for each length, and ours all differ
+    return device
+
+
+def cpu_has_bf16() -> bool:
+    """With instructions for it, bf16 matmuls are several times faster than fp32. Without, 100 times slower."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def choose_dtype(name: DType, device: torch.device, hidden_size: int = 0) -> torch.dtype:
+    """The precision of matrix multiplications. Weights and optimizer state are always fp32.
+
+    `hidden_size` is that of a native model in training. On a CPU, auto takes bf16 only for one that is wide enough.
+    """
+    if device.type == "cpu":
+        if (name == "bfloat16" or (name == "auto" and hidden_size >= WIDE_ENOUGH_FOR_BF16)) and cpu_has_bf16():
+            return torch.bfloat16
+        if name not in ("auto", "float32"):
+            log(f"Using float32, not {name}, which this CPU would compute many times slower.")
+        return torch.float32
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
+    if name == "bfloat16" and not has_bf16:
+        raise UserError(f"{device_name(device)} has no bfloat16. Use --dtype float16")
+    if name == "auto":
+        return torch.bfloat16 if has_bf16 else torch.float16
+    return getattr(torch, name)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half)
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes: the card's on CUDA, otherwise the process's. Windows does not say."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,55 @@
+"""Write a Hugging Face folder, which appears only once it has been verified."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from xihe import ROOT
+from xihe.base.files import write_json, write_text
+from xihe.convert.card import model_card
+from xihe.convert.destination import export_draft
+from xihe.convert.peft_lora import UnmergedLoRA
+from xihe.convert.shells import Shell, choose_shell, shell_config, shell_tensors, write_safetensors
+from xihe.convert.tokenizer import end_token_id, write_tokenizer
+from xihe.convert.verify import Agreement, verify
+from xihe.model import XiheForCausalLM
+from xihe.store.find import Saved
+
+
+def export(
+    model: XiheForCausalLM,
+    saved: Saved,
+    folder: Path,
+    shell: Shell,
+    dtype: str,
+    unmerged: UnmergedLoRA | None = None,
+) -> Agreement:
+    """Rounds `model`'s weights to `dtype` in place, so that the check sees the conversion and not the rounding."""
+    shell, folder = choose_shell(shell, model.config), folder.resolve()
+    tokenizer, facts = saved.tokenizer(), saved.facts()
+    stored = getattr(torch, dtype)
+    model.load_state_dict({name: tensor.to(stored) for name, tensor in model.state_dict().items()})
+    tensors = {
+        name: tensor.to(stored) for name, tensor in shell_tensors(shell, model.config, model.state_dict()).items()
+    }
+
+    with export_draft(folder, saved.save_dir) as draft:
+        # No pad_token_id in config.json: transformers would freeze that token's embedding, and it opens documents.
+        ids = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": end_token_id(tokenizer, facts.chat)}
+        write_json(draft / "config.json", shell_config(shell, model.config, facts.max_seq_len, dtype) | ids)
+        stopping = {"eos_token_id": list(tokenizer.stop_ids), "pad_token_id": tokenizer.end_of_text}
+        write_json(draft / "generation_config.json", ids | stopping)
+        write_safetensors(tensors, draft / "model.safetensors")
+        write_tokenizer(tokenizer, draft, facts.chat)
+        if shell == "xihe":
+            for source in (ROOT / "model.py", Path(__file__).with_name("modeling_xihe.py")):
+                shutil.copy(source, draft)
+
+        agreement = verify(draft, model, tokenizer, facts.max_seq_len, facts.chat, remote_code=shell == "xihe")
+        if unmerged:
+            unmerged.write(draft, folder)
+            agreement = replace(agreement, with_adapter=unmerged.verify(draft, model, tokenizer, facts.max_seq_len))
+        write_text(draft / "README.md", model_card(saved, model, shell, dtype, agreement))
+    return agreement

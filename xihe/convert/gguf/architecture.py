@@ -1,0 +1,77 @@
+"""A native model's config and tensors, as llama.cpp's `llama` and `qwen2moe` expect them."""
+
+from typing import Any
+
+import gguf
+from torch import Tensor
+
+from xihe.base.errors import UserError
+from xihe.convert.shells import qwen2moe_zeros, shared_width
+from xihe.model import XiheConfig
+
+
+def settings(config: XiheConfig, context: int) -> dict[str, Any]:
+    if config.use_moe and config.norm_topk_prob:
+        raise UserError(
+            "this MoE makes its chosen experts' weights sum to 1. llama.cpp does not, and would answer differently.\n"
+            "For GGUF, pretrain it with --no-norm_topk_prob. This one can go to transformers and vLLM: --shell auto"
+        )
+    shape = {
+        "vocab_size": config.vocab_size,
+        "context_length": context,
+        "block_count": config.num_hidden_layers,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "rope.dimension_count": config.head_dim,
+        "rope.freq_base": float(config.rope_theta),
+    }
+    if config.use_moe:
+        shape |= {
+            "expert_count": config.num_routed_experts,
+            "expert_used_count": config.num_experts_per_topk,
+            "expert_feed_forward_length": config.intermediate_size,
+            "expert_shared_feed_forward_length": shared_width(config),
+        }
+    name = "qwen2moe" if config.use_moe else "llama"
+    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in shape.items()}
+
+
+def _names(config: XiheConfig, native_names: list[str]) -> dict[str, str]:
+    architecture = gguf.MODEL_ARCH.QWEN2MOE if config.use_moe else gguf.MODEL_ARCH.LLAMA
+    table = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    return {name: str(table.get_name(f"model.{name}", (".weight", ".bias"))) for name in native_names}
+
+
+def _regroup(config: XiheConfig, name: str, weight: Tensor, head: tuple[int, int]) -> Tensor:
+    """Our RoPE turns a head's rows (i, i + D/2) together, as `qwen2moe` does. `llama` turns (2i, 2i + 1).
+
+    Going by head size, not by a count of heads, this is the same for queries and for the fewer keys.
+    """
+    if config.use_moe or not name.endswith(("q_proj.weight", "k_proj.weight")):
+        return weight
+    return weight.unflatten(0, (-1, *head)).transpose(1, 2).flatten(0, 2)
+
+
+def to_gguf(config: XiheConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    if config.use_moe:
+        weights = weights | qwen2moe_zeros(config, weights)
+    tensors = {}
+    for name, theirs in _names(config, list(weights)).items():
+        weight = _regroup(config, name, weights[name], (2, config.head_dim // 2))
+        if name.endswith("shared_expert_gate.weight"):
+            # llama.cpp's sigmoid is silu(x) / x, so a gate of zeros gives NaN. Any other does for an empty expert.
+            weight = weight.flatten() if config.num_shared_experts else weight.new_ones(config.hidden_size)
+        tensors[theirs] = weight
+    if config.use_moe:  # `qwen2moe` has no tied embeddings
+        tensors["output.weight"] = weights["embed_tokens.weight"]
+    return tensors
+
+
+def from_gguf(config: XiheConfig, tensors: dict[str, Tensor], like: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: _regroup(config, name, tensors[theirs], (config.head_dim // 2, 2)).reshape_as(like[name])
+        for name, theirs in _names(config, list(like)).items()
+    }

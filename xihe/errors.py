@@ -1,5 +1,0 @@
-"""The error that is shown as a message, not as a traceback."""
-
-
-class UserError(Exception):
-    """Something the user can mend. The message names the place, the cause and the mend."""

@@ -1,0 +1,1 @@
+"""The losses beyond next-token prediction: DPO and distillation."""

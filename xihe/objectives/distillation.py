@@ -1,0 +1,78 @@
+"""alpha x cross-entropy + (1 - alpha) x the distance from the teacher's distribution, on answer tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xihe.data.batch import Batch
+from xihe.data.tokenizer import AnyTokenizer
+from xihe.inference.generate import CausalLM
+from xihe.model import XiheForCausalLM
+from xihe.objectives.alignment import AlignedBatch
+from xihe.training.objective import Loss, Metric
+
+LOGITS_PER_CHUNK = 2**23  # 32 MB: 55 positions of a 150,000-token vocabulary
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A frozen model, whose logits come a few rows at a time."""
+
+    model: CausalLM
+    name: str
+    fingerprint: str
+    tokenizer: AnyTokenizer
+    context: int  # the most tokens that it can read
+
+    @property
+    def chunk_size(self) -> int:
+        return max(1, LOGITS_PER_CHUNK // self.tokenizer.vocab_size)
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Iterator[Tensor]:
+        """[chunk_size, vocabulary] in fp32, target after target. Columns that only pad the head are left out."""
+        hidden, _ = self.model.hidden_states(batch.input_ids, batch.lengths, at=batch.target_at)
+        for chunk in hidden.split(self.chunk_size):
+            yield self.model.head(chunk)[:, : self.tokenizer.vocab_size].float()
+
+
+def kl_divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """KL(teacher || student) over rows of logits, summed. T^2 keeps its gradient's size as T grows (Hinton, 2015)."""
+    log_p, log_q = (teacher / temperature).log_softmax(-1), (student / temperature).log_softmax(-1)
+    return temperature**2 * F.kl_div(log_q, log_p, reduction="sum", log_target=True)
+
+
+def sorted_distance(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """ULD (Boizard et al., 2024): the L1 distance between the two distributions, each sorted, summed over rows.
+
+    The smaller vocabulary counts as padded with zeros, so all of the larger one's remaining mass is distance.
+    """
+    size = min(student.size(1), teacher.size(1))
+    p, q = ((logits / temperature).softmax(-1).topk(size).values for logits in (teacher, student))
+    larger = p if teacher.size(1) > size else q if student.size(1) > size else None
+    return (p - q).abs().sum() + (0 if larger is None else (1 - larger.sum(-1)).sum())
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """KL on a Batch, which both models read; ULD on an AlignedBatch, where each reads its own tokens."""
+
+    teacher: Teacher
+    temperature: float
+    alpha: float
+
+    def __call__(self, model: XiheForCausalLM, batch: Batch) -> Loss:
+        logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
+        logits = logits.float()
+        sums = {"ce": F.cross_entropy(logits, batch.targets, reduction="sum")}
+        name, distance, teacher_batch = "kl", kl_divergence, batch
+        if isinstance(batch, AlignedBatch):
+            name, distance, teacher_batch, logits = "uld", sorted_distance, batch.teacher, logits[batch.paired]
+            sums["paired"] = torch.tensor(len(logits))
+        chunks = zip(logits.split(self.teacher.chunk_size), self.teacher.logits(teacher_batch), strict=True)
+        sums[name] = torch.stack([distance(student, teacher, self.temperature) for student, teacher in chunks]).sum()
+        metrics = {name: Metric(total, len(batch.targets)) for name, total in sums.items()}
+        return Loss(self.alpha * sums["ce"] + (1 - self.alpha) * sums[name], len(batch.targets), balance, metrics)

@@ -1,0 +1,41 @@
+"""The stage that lora_sft.py and its six siblings share: full_sft.py's recipe, with the model frozen."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from xihe.adapters.adapter import Adapter
+from xihe.base.errors import UserError
+from xihe.base.flags import option
+from xihe.dataset import train_and_validation
+from xihe.store.adapter import NewAdapter
+from xihe.training.loop import fit
+from xihe.training.objective import next_token_loss
+from xihe.training.options import FinetuneOptions
+from xihe.training.run import RunResult
+from xihe.training.stage import Stage, find_start
+from xihe.training.updates import DatasetUpdates
+
+
+@dataclass(kw_only=True)
+class AdapterOptions(FinetuneOptions):
+    may_change_on_resume = FinetuneOptions.may_change_on_resume | {"adapter_name"}
+
+    init_from: str = option("Instruct", "role to adapt; it stays as it is")
+    optimizer: Literal["muon", "adamw"] = option("adamw", "an adapter has no hidden matrices, so both mean AdamW")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.parallel == "fsdp":
+            raise UserError("--parallel fsdp is for stages that train all weights. An adapter is small: use ddp")
+
+
+def tune_adapter(adapter: Adapter, name: str, options: AdapterOptions) -> RunResult:
+    start = find_start(options)
+    base = start.load(options.dropout, options.rope_theta)
+    stage = Stage(NewAdapter.on(start, base, adapter, name), start.tokenizer(), start, start.run_dir)
+    train, validation = train_and_validation("chat", stage.tokenizer, options)
+    torch.manual_seed(options.seed)
+    model = adapter.apply(base, stage.tokenizer)
+    return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)

@@ -1,0 +1,175 @@
+"""What goes on around a run's updates: resuming, and when to validate, log, save and stop."""
+
+import math
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from xihe.base.console import log
+from xihe.base.devices import device_name, device_of
+from xihe.base.errors import UserError
+from xihe.base.interrupts import Interrupted, StopRequest, deferred_signals
+from xihe.store.artifact import Artifact
+from xihe.store.weights import trained_weights
+from xihe.training.objective import Metric, StepStats
+from xihe.training.parallel import full_tensor
+from xihe.training.report import Progress, Report
+from xihe.training.saver import Saver
+from xihe.training.updates import UpdateSource
+
+
+class BestMetric(NamedTuple):
+    """The validation metric that chooses the best weights."""
+
+    name: str
+    greater_is_better: bool
+
+
+LOWEST_LOSS = BestMetric("loss", greater_is_better=False)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    target: Artifact
+    steps: int  # 0 after a dry run
+    metrics: dict[str, float]  # those of the last log line, such as loss and val_loss
+    best_step: int | None  # None without validation
+
+    @property
+    def path(self) -> Path:
+        return self.target.weights_path
+
+
+class Run:
+    """Every rank has one, and all take the same decisions. Only the first reports and writes."""
+
+    def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS) -> None:
+        self.source, self.saver, self.best = source, saver, best
+        self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
+        self.progress = Progress()
+        self.unlogged = StepStats()  # the sums since the last log line
+        self.validation: dict[str, float] = {}  # of this step, if it was validated
+        self.logged: dict[str, float] = {}
+        self.report: Report | None = None
+        self.stop_signal = 0
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step == self.plan.steps
+
+    @contextmanager
+    def claim(self, dry_run: bool = False) -> Iterator[None]:
+        """Hold the target's name, so that no other run writes it."""
+        with self.saver.target.claim() if self.ranks.rank == 0 and not dry_run else nullcontext():
+            self.ranks.barrier()
+            yield
+
+    def resume(self) -> dict[str, Any]:
+        """Take up an interrupted run, and return the state that it gave to `save`. A new run gets {}."""
+        state = {} if self.options.restart else self.saver.resume()
+        if state:
+            self.progress, unlogged = Progress(**state["progress"]), state["unlogged"]
+            metrics = {name: Metric(*pair) for name, pair in unlogged["metrics"].items()}
+            self.unlogged = StepStats(metrics, unlogged["tokens"], unlogged["seconds"])
+            log(f"Resuming {self.saver.target.label} after step {self.step} (--restart begins afresh)")
+        return state
+
+    @contextmanager
+    def running(self, dtype: torch.dtype, **facts: Any) -> Iterator[StopRequest]:
+        """The updates are made inside this. `facts` go into the run's record."""
+        model, target = self.saver.model, self.saver.target
+        facts |= {
+            "parameters": sum(weight.numel() for weight in trained_weights(model).values()),
+            "frozen_bytes": sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad),
+            "device": device_name(device_of(model)),
+            "precision": str(dtype).removeprefix("torch."),
+            "settings": self.saver.settings,
+            "data": self.source.summary,
+        }
+        if self.ranks.rank == 0:
+            if self.step == 0:
+                target.begin_afresh(self.saver.description)
+            self.report = Report(target, self.plan, self.progress, self.best.name, device_of(model), facts)
+        status = "failed"
+        try:
+            with deferred_signals() as stop:
+                yield stop
+            status = "finished" if self.is_finished else "interrupted"
+        except FloatingPointError as error:
+            raise UserError(
+                f"{error} is not finite after {self.step} update(s), so nothing more was saved.\n"
+                "Try a lower --learning_rate or another --dtype, with --restart."
+            ) from None
+        finally:
+            if self.report:
+                self.report.close(status)
+        if status == "interrupted":
+            saved = f"Saved at step {self.step}: the same command resumes." if self.step else "Nothing to save."
+            raise Interrupted(saved, self.stop_signal)
+        if self.report:
+            self.report.print_result()
+
+    def advance(self, stats: StepStats) -> None:
+        self.progress.step += 1
+        self.progress.tokens += stats.tokens
+        self.progress.seconds += stats.seconds
+        self.unlogged, self.validation = self.unlogged + stats, {}
+        if self.report:
+            self.report.bar.update()
+
+    def validation_is_due(self) -> bool:
+        samples = self.source.summary["validation"]["samples"]
+        return samples > 0 and self.plan.validation_is_due(self.step, samples)
+
+    def add_validation(self, metrics: dict[str, float]) -> None:
+        if not math.isfinite(metrics["loss"]):
+            raise FloatingPointError("the validation loss")
+        self.validation, self.progress.val_loss = metrics, metrics["loss"]
+        score, best = metrics[self.best.name], self.progress.best_score
+        if best is None or (score > best if self.best.greater_is_better else score < best):
+            self.progress.best_score, self.progress.best_step = score, self.step
+
+    def log_is_due(self) -> bool:
+        return bool(self.validation) or self.plan.is_due(self.step, self.options.log_interval)
+
+    def log(self) -> None:
+        self.logged = self.unlogged.means() | {f"val_{name}": value for name, value in self.validation.items()}
+        if self.report:
+            self.report.add(self.logged, self.unlogged.tokens / self.unlogged.seconds)
+        self.unlogged = StepStats()
+
+    def should_stop(self, stop: StopRequest) -> bool:
+        """Whether any rank has received a signal. Every rank must ask."""
+        received = stop.signal
+        if self.ranks.any(received != 0, device_of(self.saver.model)):
+            self.stop_signal = received or signal.SIGTERM
+        return self.stop_signal != 0
+
+    def save_is_due(self) -> bool:
+        wanted = self.stop_signal != 0 or self.progress.best_step == self.step
+        return self.step > 0 and (wanted or self.plan.is_due(self.step, self.options.save_interval))
+
+    def save(self, state: dict[str, Any]) -> None:
+        """`state` is what the trainer itself needs in order to resume. Every rank must call this."""
+        weights = {}
+        for name, weight in trained_weights(self.saver.model).items():
+            gathered = full_tensor(weight.detach())  # all ranks take part, and one keeps it
+            if self.report:
+                weights[name] = gathered.cpu()
+        if self.report:
+            metrics = {name: tuple(metric) for name, metric in self.unlogged.metrics.items()}
+            state = state | {"progress": asdict(self.progress), "unlogged": vars(self.unlogged) | {"metrics": metrics}}
+            self.saver.save(weights, None if self.is_finished else state, self.progress.best_step == self.step)
+            self.report.write_status("running")
+
+    def result(self) -> RunResult:
+        return RunResult(self.saver.target, self.step, self.logged, self.progress.best_step)
