@@ -1,7 +1,7 @@
 """Time a training step of the NumPy GPT against the same model in eager PyTorch, and on CuPy where it works.
 
-A step is the forward and backward passes, clipping and AdamW, in float32, with every token supervised. The contenders
-take turns in one process, from the same weights on the same batch. They share its allocator settings,
+A step is the forward and backward passes, clipping and AdamW, in float32, with every token supervised. The
+implementations take turns in one process, from the same weights on the same batch. They share its allocator settings,
 and OMP_NUM_THREADS sets the threads of both.
 """
 
@@ -31,12 +31,15 @@ WARMUP_ROUNDS = 2
 @dataclass(kw_only=True)
 class Options(HyphenFlags):
     batch_size: int = option(16, "windows of 192 tokens", at_least=1)
-    rounds: int = option(9, "timed steps of each contender", at_least=1)
+    rounds: int = option(9, "timed steps of each implementation", at_least=1)
     cpu_time: bool = option(False, "count this process's CPU time, for one thread on a busy machine")
+
+    def trains_on_cpu(self) -> bool:
+        return True
 
 
 class TorchGPT:
-    """The peer, which is also the tests' oracle: PyTorch's own layers, fused attention and fused AdamW."""
+    """The same model on PyTorch's own layers, fused attention and fused AdamW. The tests use it as their oracle."""
 
     def __init__(self, config: Config, params: Params, weight_decay: float) -> None:
         self.config = config
@@ -89,7 +92,7 @@ def random_batch(config: Config, size: int, seed: int = 0) -> Batch:
     return Batch(stream[:, :-1], positions, stream[:, 1:], np.ones(positions.shape, bool))
 
 
-def our_step(config: Config, params: Params, batch: Batch, xp: ModuleType) -> Callable[[], float]:
+def make_step(config: Config, params: Params, batch: Batch, xp: ModuleType) -> Callable[[], float]:
     model = GPT(config, params, xp)
     optimizer = AdamW(model.params, WEIGHT_DECAY)
 
@@ -105,23 +108,23 @@ def our_step(config: Config, params: Params, batch: Batch, xp: ModuleType) -> Ca
 def main(options: Options) -> None:
     config = Config()
     params, batch = init_params(config, seed=0), random_batch(config, options.batch_size)
-    peer = TorchGPT(config, params, WEIGHT_DECAY)
+    reference = TorchGPT(config, params, WEIGHT_DECAY)
     steps = {
-        "NumPy": our_step(config, params, batch, choose_backend("cpu")),
-        "PyTorch": lambda: peer.train_step(batch, LR, MAX_NORM),
+        "NumPy": make_step(config, params, batch, choose_backend("cpu")),
+        "PyTorch": lambda: reference.train_step(batch, LR, MAX_NORM),
     }
     if not options.cpu_time and (xp := choose_backend("auto")) is not np:
-        steps["CuPy"] = our_step(config, params, batch, xp)
+        steps["CuPy"] = make_step(config, params, batch, xp)
 
     clock = time.process_time if options.cpu_time else time.perf_counter
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     losses = {}
     for _ in range(WARMUP_ROUNDS + options.rounds):
         for name, step in steps.items():
-            time.sleep(0.3)  # the last contender's threads spin for a while before they give up their cores
-            began = clock()
+            time.sleep(0.3)  # the previous step's threads spin for a while before they give up their cores
+            started = clock()
             losses[name] = step()
-            seconds[name].append(clock() - began)
+            seconds[name].append(clock() - started)
 
     print(
         f"{sum(value.size for value in params.values()):,} parameters, batch {options.batch_size} x {config.seq_len}, "
@@ -129,8 +132,8 @@ def main(options: Options) -> None:
     )
     medians = {name: statistics.median(times[WARMUP_ROUNDS:]) for name, times in seconds.items()}
     for name, median in medians.items():
-        rate = batch.tokens.size / median
-        print(f"{name:<8}{median * 1000:8.1f} ms a step {rate:9,.0f} tokens/s   last loss {losses[name]:.4f}")
+        tokens_per_s = batch.tokens.size / median
+        print(f"{name:<8}{median * 1000:8.1f} ms a step {tokens_per_s:9,.0f} tokens/s   last loss {losses[name]:.4f}")
     print(f"NumPy runs at {medians['PyTorch'] / medians['NumPy']:.2f} times the speed of PyTorch")
 
 

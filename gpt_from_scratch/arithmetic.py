@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpt_from_scratch.chats import exchange
+from gpt_from_scratch.chats import single_turn_chat
 from xihe.base.files import fingerprint
 from xihe.data.records import Chat
 
@@ -16,13 +16,13 @@ class Problem(NamedTuple):
 
     @property
     def held_back(self) -> bool:
-        """No flag or seed has a say, and 23 + 19 goes with 19 + 23, so no other file can give the answer away."""
+        """Depends on no flag or seed, and is the same for 23 + 19 and 19 + 23, so no training file leaks the answer."""
         return int(fingerprint(self.sign, sorted([self.left, self.right])), 16) % 10 == 0
 
     @property
     def chat(self) -> Chat:
-        stated = f"{self.left}{self.sign}{self.right}等于"
-        return exchange(f"{stated}多少？", f"{stated}{self.result}。")
+        expression = f"{self.left}{self.sign}{self.right}等于"
+        return single_turn_chat(f"{expression}多少？", f"{expression}{self.result}。")
 
 
 def sums(largest: int) -> list[Problem]:

@@ -1,6 +1,6 @@
 """Masked self-attention, its masks, and the key-value cache.
 
-Shapes: B windows of T tokens, which see S tokens (S = T without a cache); H heads of E features; D = H E.
+Shapes: B windows of T tokens, which attend to S tokens (S = T without a cache); H heads of E features; D = H E.
 """
 
 import math
@@ -10,10 +10,10 @@ from gpt_from_scratch.ops import Backward, softmax_in_place
 
 
 class KVCache:
-    """One layer's keys and values for the tokens read so far. Later tokens never change them."""
+    """One layer's keys and values for the tokens processed so far. Later tokens never change them."""
 
-    def __init__(self, room: Array) -> None:
-        self.keys, self.values = room  # each [B, H, seq_len, E]
+    def __init__(self, buffer: Array) -> None:
+        self.keys, self.values = buffer  # each [B, H, seq_len, E]
         self.length = 0
 
     def extend(self, k: Array, v: Array) -> tuple[Array, Array]:
@@ -24,7 +24,7 @@ class KVCache:
         return self.keys[:, :, :end], self.values[:, :, :end]
 
 
-def keep_chats_apart(causal_mask: Array, positions: Array) -> Array:
+def mask_earlier_chats(causal_mask: Array, positions: Array) -> Array:
     """Hide from each token the chats that come before its own in the window. [T, T], [B, T] -> [B, T, T]"""
     xp = backend_of(positions)
     columns = xp.arange(positions.shape[1])
@@ -35,7 +35,7 @@ def keep_chats_apart(causal_mask: Array, positions: Array) -> Array:
 def attention(qkv: Array, mask: Array, n_heads: int, cache: KVCache | None = None) -> tuple[Array, Backward]:
     """y = p v, where p = softmax(s) and s = q kᵀ / sqrt(E) + mask, for each head. [B T, 3 D] -> [B T, D]
 
-    `mask` [B, T, S] is 0 where a token may look and -inf elsewhere. A cache is for sampling: it has no backward.
+    `mask` [B, T, S] is 0 where a token may attend and -inf elsewhere. A cache is for sampling: it has no backward.
     """
     xp = backend_of(qkv)
     B, T, _ = mask.shape
@@ -51,7 +51,7 @@ def attention(qkv: Array, mask: Array, n_heads: int, cache: KVCache | None = Non
 
     def backward(dy: Array) -> Array:
         dy = dy.reshape(B, T, n_heads, -1).transpose(0, 2, 1, 3)  # [B, H, T, E]
-        # y = p v is a matrix product, as in `linear`.
+        # y = p v is a matrix multiplication, as in `linear`.
         dv = p.swapaxes(-1, -2) @ dy
         dp = dy @ v.swapaxes(-1, -2)  # [B, H, T, T]
         # Softmax has dp[i]/ds[j] = p[i] ([i = j] - p[j]), so ds = p (dp - sum(dp p)): zero wherever the mask hid s.
@@ -59,7 +59,7 @@ def attention(qkv: Array, mask: Array, n_heads: int, cache: KVCache | None = Non
         ds = dp
         ds -= (dy * y).sum(axis=-1, keepdims=True)
         ds *= p
-        # s = q kᵀ is a matrix product again, and this q is already scaled.
+        # s = q kᵀ is a matrix multiplication again, and this q is already scaled.
         dq = (ds @ k) * scale
         dk = ds.swapaxes(-1, -2) @ q
         return xp.stack([dq, dk, dv]).transpose(1, 3, 0, 2, 4).reshape(qkv.shape)

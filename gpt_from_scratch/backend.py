@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from xihe.base.cli import keep_freed_memory
 from xihe.base.console import log
 from xihe.base.errors import UserError
 
@@ -16,10 +15,9 @@ Device: TypeAlias = Literal["auto", "cpu", "cuda"]
 
 
 def choose_backend(device: Device, tf32: bool = True) -> ModuleType:
-    keep_freed_memory()
     if device == "cpu":
         return np
-    os.environ["CUPY_TF32"] = "1" if tf32 else "0"  # CuPy reads it once, at its first matrix product
+    os.environ["CUPY_TF32"] = "1" if tf32 else "0"  # CuPy reads it once, at its first matrix multiplication
     try:
         cupy = importlib.import_module("cupy")
         cupy.zeros(1)  # fails without a GPU and its driver

@@ -12,7 +12,9 @@ from xihe.base.flags import REQUIRED, option
 
 @dataclass(kw_only=True)
 class Options(HyphenFlags):
-    output: Path = option(REQUIRED, "the JSONL file to train on; the held-back sums go to NAME_held_back.jsonl")
+    output_path: Path = option(
+        REQUIRED, "the JSONL to write; held-back sums go to NAME_held_back.jsonl", alias="output"
+    )
     max_number: int = option(49, "the largest number to add", at_least=9, at_most=999)
     repeat: int = option(1, "copies of each training sum", at_least=1)
 
@@ -21,10 +23,10 @@ def main(options: Options) -> None:
     problems = sums(options.max_number)
     drill = [problem.chat for problem in problems if not problem.held_back] * options.repeat
     held_back = [problem.chat for problem in problems if problem.held_back]
-    write_chats(options.output, drill)
-    held_back_path = options.output.with_name(f"{options.output.stem}_held_back.jsonl")
+    write_chats(options.output_path, drill)
+    held_back_path = options.output_path.with_name(f"{options.output_path.stem}_held_back.jsonl")
     write_chats(held_back_path, held_back, held_back=True)
-    print(f"{options.output}: {len(drill):,} sums")
+    print(f"{options.output_path}: {len(drill):,} sums")
     print(f"{held_back_path}: {len(held_back):,} sums")
 
 

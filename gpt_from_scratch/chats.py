@@ -1,4 +1,4 @@
-"""Chats in files, and chats as tokens: `<bos>用户：…\\n助手：…<eos>`."""
+"""Reading and writing chat files, and encoding chats as tokens: `<bos>用户：…\\n助手：…<eos>`."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpt_from_scratch.flags import InputFlags
+from gpt_from_scratch.flags import DataFlags
 from gpt_from_scratch.tokenizer import BOS, EOS, Tokenizer
 from xihe.base.console import log
 from xihe.base.errors import UserError
@@ -19,12 +19,12 @@ from xihe.data.sources import find_files
 LABELS: dict[Role, str] = {"system": "系统：", "user": "用户：", "assistant": "助手："}
 
 
-def exchange(question: str, answer: str) -> Chat:
+def single_turn_chat(question: str, answer: str) -> Chat:
     return Chat((Turn("user", question), Turn("assistant", answer)))
 
 
-def read_chats(flags: InputFlags, limit: int | None = None, with_held_back: bool = False) -> list[Chat]:
-    """Rows marked as held back are for scoring alone, even when a folder or a pattern sweeps their file in."""
+def read_chats(flags: DataFlags, limit: int | None = None, with_held_back: bool = False) -> list[Chat]:
+    """Rows marked `held_back` are only for scoring, so they are skipped even if a folder or a glob includes them."""
 
     def parse(row: Any) -> Chat | None:
         chat = _parse_chat(row)
@@ -32,7 +32,7 @@ def read_chats(flags: InputFlags, limit: int | None = None, with_held_back: bool
 
     chats: list[Chat] = []
     held_back = 0
-    for path in find_files(flags.input):
+    for path in find_files(flags.data_path):
         if len(chats) == limit:
             break
         skipped = Skipped()
@@ -45,7 +45,7 @@ def read_chats(flags: InputFlags, limit: int | None = None, with_held_back: bool
     if held_back:
         log(f"Left out {held_back:,} held-back row(s)")
     if not chats:
-        raise UserError(f"no chats in {', '.join(map(str, flags.input))}. Name a file of questions and answers")
+        raise UserError(f"no chats in {', '.join(map(str, flags.data_path))}. Name a file of questions and answers")
     return chats
 
 
@@ -56,14 +56,14 @@ def _parse_chat(row: Any) -> Chat:
     return record
 
 
-def write_chats(path: Path, chats: Iterable[Chat], **marks: bool) -> None:
+def write_chats(path: Path, chats: Iterable[Chat], **extra_fields: bool) -> None:
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file, such as {path / 'chats.jsonl'}")
     if path.suffix.lower() not in (".jsonl", ".json"):
         raise UserError(f"{path} would hold plain JSONL, so its name must end in .jsonl")
     with replacing_write(path) as file:
         for chat in chats:
-            row = {"conversations": [turn._asdict() for turn in chat.turns], **marks}
+            row = {"conversations": [turn._asdict() for turn in chat.turns], **extra_fields}
             file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpt_from_scratch.backend import to_numpy
 from gpt_from_scratch.model import Config, Params
-from gpt_from_scratch.storage import check_version, reading
+from gpt_from_scratch.storage import check_version, explain_read_errors
 from gpt_from_scratch.tokenizer import Tokenizer
 from xihe.base.errors import UserError
 from xihe.base.files import atomic_write
@@ -23,7 +23,7 @@ GROUPS = ("params", "m", "v")
 
 @dataclass
 class Progress:
-    settings: dict[str, Any]  # all that decides the run's result
+    settings: dict[str, Any]  # every setting that affects the run's result
     step: int = 0
     best_val_loss: float | None = None
 
@@ -52,7 +52,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        with reading(path, "train"), path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+        with explain_read_errors(path, "train"), path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             meta = json.loads(stored["meta"].item())
             check_version(meta, VERSION, path)
             groups: dict[str, Params] = {group: {} for group in GROUPS}
@@ -66,6 +66,6 @@ class Checkpoint:
     def check_tokenizer(self, tokenizer: Tokenizer, data_dir: Path) -> None:
         if tokenizer.tokens != self.tokenizer.tokens:
             raise UserError(
-                f"{data_dir} has another tokenizer than the checkpoint, so its ids mean other tokens.\n"
+                f"{data_dir} has a different tokenizer from the checkpoint, so its ids mean other tokens.\n"
                 "Prepare it with --tokenizer-in, naming the tokenizer.json that the checkpoint was trained with"
             )

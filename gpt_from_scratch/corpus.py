@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpt_from_scratch.storage import check_version, reading, sole_writer
+from gpt_from_scratch.storage import check_version, explain_read_errors, lock_folder
 from gpt_from_scratch.tokenizer import VERSION as TOKENIZER_VERSION
 from gpt_from_scratch.tokenizer import Tokenizer
 from xihe.base.errors import UserError
@@ -35,7 +35,7 @@ def write_corpus(folder: Path, corpus: Corpus) -> None:
     files = {"tokenizer.json": json.dumps(corpus.tokenizer.to_json(), ensure_ascii=False).encode()}
     for name, split in (("train", corpus.train), ("val", corpus.val)):
         files |= {f"{name}.bin": split.tokens.tobytes(), f"{name}_mask.bin": split.mask.tobytes()}
-    with sole_writer(folder):
+    with lock_folder(folder):
         for name, content in files.items():
             with replacing_write(folder / name) as file:
                 file.write(content)
@@ -53,7 +53,7 @@ def write_corpus(folder: Path, corpus: Corpus) -> None:
 
 
 def read_corpus(folder: Path) -> Corpus:
-    with reading(folder / "meta.json", "prepare_data"):
+    with explain_read_errors(folder / "meta.json", "prepare_data"):
         meta = read_json(folder / "meta.json")
         check_version(meta, VERSION, folder / "meta.json")
         for name, expected in meta["files"].items():
@@ -68,7 +68,7 @@ def read_corpus(folder: Path) -> Corpus:
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    with reading(path, "prepare_data"):
+    with explain_read_errors(path, "prepare_data"):
         stored = read_json(path)
         tokenizer = Tokenizer.from_json(stored)  # first, so that another library's file is named as such
         check_version(stored, TOKENIZER_VERSION, path)

@@ -12,7 +12,7 @@ from xihe.base.flags import REQUIRED, option
 
 @dataclass(kw_only=True)
 class Options(QualityFlags):
-    output: Path = option(REQUIRED, "the JSONL file to write")
+    output_path: Path = option(REQUIRED, "the JSONL file to write", alias="output")
     max_docs: int | None = option(None, "read only the first N chats", at_least=1)
 
 
@@ -22,7 +22,7 @@ def main(options: Options) -> None:
         print(f"dropped, {reason}: {count:,}")
     if not kept:
         raise UserError("every chat was dropped, so nothing was written. Change --phrases or --min-answer-chars")
-    write_chats(options.output, kept)
+    write_chats(options.output_path, kept)
     print(f"kept: {len(kept):,}")
 
 

@@ -14,12 +14,19 @@ class HyphenFlags(Flags):
 
 
 @dataclass(kw_only=True)
-class InputFlags(HyphenFlags):
-    input: list[str] = option(REQUIRED, "data files or folders, in any layout that Xihe reads")
+class DataFlags(HyphenFlags):
+    data_path: list[str] = option(REQUIRED, "data files or folders, in any layout that Xihe reads", alias="input")
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
 
 
 @dataclass(kw_only=True)
 class DeviceFlags(HyphenFlags):
     device: Device = option("auto", "cpu is NumPy and cuda is CuPy; auto takes CuPy where it works")
-    tf32: bool = option(True, "on CuPy, round the inputs of matrix products to TF32, for tensor cores")
+    tf32: bool = option(True, "on CuPy, round the inputs of matrix multiplications to TF32, for tensor cores")
+
+    def trains_on_cpu(self) -> bool:
+        """Tune the allocator for every command that runs the model: sampling also frees and reallocates its arrays.
+
+        --device is ignored, because what `auto` means is known only after CuPy is imported.
+        """
+        return True

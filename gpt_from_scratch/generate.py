@@ -1,4 +1,4 @@
-"""Writing an answer, one token at a time."""
+"""Generating an answer, one token at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from xihe.data.records import Turn
 class AnswerFlags(DeviceFlags):
     checkpoint: Path = option(REQUIRED, "a best.npz or latest.npz")
     data_dir: Path | None = option(None, "check that this prepared folder has the checkpoint's tokenizer")
-    max_new_tokens: int = option(140, "the longest answer", at_least=1)
+    max_new_tokens: int = option(140, "maximum tokens in an answer", at_least=1)
     temperature: float = option(None, "higher is more random (default: 0, greedy; 0.7 with --top-k)", at_least=0)
     top_k: int = option(0, "sample among the k likeliest tokens; 0 for all", at_least=0)
     seed: int | None = option(None, "makes sampling repeatable", at_least=0)
@@ -45,7 +45,7 @@ def load_model(flags: AnswerFlags) -> tuple[GPT, Tokenizer]:
     return GPT(checkpoint.config, checkpoint.params, choose_backend(flags.device, flags.tf32)), checkpoint.tokenizer
 
 
-def pick_token(logits: np.ndarray, temperature: float, top_k: int, rng: np.random.Generator) -> int:
+def sample_token(logits: np.ndarray, temperature: float, top_k: int, rng: np.random.Generator) -> int:
     logits = logits.astype(np.float64)
     logits[[PAD, UNK, BOS]] = -np.inf  # these are not text
     if temperature == 0:
@@ -57,14 +57,15 @@ def pick_token(logits: np.ndarray, temperature: float, top_k: int, rng: np.rando
 
 def answer(model: GPT, tokenizer: Tokenizer, turns: Sequence[Turn], flags: AnswerFlags) -> Answer:
     rng, seq_len = np.random.default_rng(flags.seed), model.config.seq_len
-    prompt, written = encode_prompt(tokenizer, turns), list[int]()
-    cache, unread = model.new_cache(), prompt[-seq_len:]
-    while len(written) < flags.max_new_tokens:
-        token = pick_token(to_numpy(model.next_logits(unread, cache)), flags.temperature, flags.top_k, rng)
+    prompt, generated = encode_prompt(tokenizer, turns), list[int]()
+    cache, new_tokens = model.new_cache(), prompt[-seq_len:]
+    while len(generated) < flags.max_new_tokens:
+        token = sample_token(to_numpy(model.next_logits(new_tokens, cache)), flags.temperature, flags.top_k, rng)
         if token == EOS:
-            return Answer(tokenizer.decode(written), stopped=True)
-        written.append(token)
-        unread = [token]
-        if cache[0].length == seq_len:  # keys hold their positions, so the cache cannot slide: reread the newer half
-            cache, unread = model.new_cache(), (prompt + written)[-(seq_len // 2) :]
-    return Answer(tokenizer.decode(written), stopped=False)
+            return Answer(tokenizer.decode(generated), stopped=True)
+        generated.append(token)
+        new_tokens = [token]
+        if cache[0].length == seq_len:
+            # Cached keys depend on absolute positions, so the cache cannot slide. Rebuild it from the newer half.
+            cache, new_tokens = model.new_cache(), (prompt + generated)[-(seq_len // 2) :]
+    return Answer(tokenizer.decode(generated), stopped=False)

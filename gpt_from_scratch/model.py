@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpt_from_scratch.attention import KVCache, attention, keep_chats_apart
+from gpt_from_scratch.attention import KVCache, attention, mask_earlier_chats
 from gpt_from_scratch.backend import Array
 from gpt_from_scratch.ops import Backward, cross_entropy, dropout, embedding, gelu, layer_norm, linear, unembedding
 from xihe.base.errors import UserError
@@ -79,7 +79,7 @@ class GPT:
         """The loss, summed over the supervised targets. `rng` turns dropout on. Call its backward at most once."""
         tokens, positions, targets, supervised = (self.xp.asarray(field) for field in batch)
         T = tokens.shape[1]
-        mask = keep_chats_apart(self.causal_mask[:T, :T], positions)
+        mask = mask_earlier_chats(self.causal_mask[:T, :T], positions)
         x, body_back = self._body(tokens, positions, mask, rng)  # [B T, D]
         rows = self.xp.flatnonzero(supervised)  # the other tokens need no logits
         logits, output_back = unembedding(x[rows], self.params["tok_emb"])  # [rows, V]
@@ -99,7 +99,7 @@ class GPT:
         return [KVCache(self.xp.zeros(shape, self.dtype)) for _ in range(config.n_layers)]
 
     def next_logits(self, tokens: list[int], cache: list[KVCache]) -> Array:
-        """Read `tokens` after those already in the cache, and score the token to follow. -> [V]"""
+        """Append `tokens` to the cache, and return the logits of the next token. -> [V]"""
         start, end = cache[0].length, cache[0].length + len(tokens)
         mask = self.causal_mask[None, start:end, :end]  # the new tokens see all cached ones
         x, _ = self._body(self.xp.asarray(tokens), self.xp.arange(start, end), mask, cache=cache)
@@ -126,12 +126,12 @@ class GPT:
         return x, backward
 
     def _embed(self, tokens: Array, positions: Array, rng: Any) -> tuple[Array, Backward]:
-        what, token_back = embedding(self.params["tok_emb"], tokens)
-        where, position_back = embedding(self.params["pos_emb"], positions)
-        x, drop_back = dropout(what + where, self.dropout_rate, rng)
+        token_emb, token_back = embedding(self.params["tok_emb"], tokens)
+        position_emb, position_back = embedding(self.params["pos_emb"], positions)
+        x, drop_back = dropout(token_emb + position_emb, self.dropout_rate, rng)
 
         def backward(dx: Array) -> None:
-            dsum = drop_back(dx)  # a sum hands its gradient to both terms
+            dsum = drop_back(dx)  # both terms of a sum get its gradient
             self.grads["tok_emb"] += token_back(dsum)
             self.grads["pos_emb"] += position_back(dsum)
 

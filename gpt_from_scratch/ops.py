@@ -25,7 +25,7 @@ def embedding(table: Array, ids: Array) -> tuple[Array, Backward]:
     xp = backend_of(table)
 
     def backward(dy: Array) -> Array:
-        # A row that was read several times gets the sum of its readers' gradients; `dtable[ids] += dy` would keep one.
+        # A repeated id gets the sum of its gradients. `dtable[ids] += dy` would keep only one of them.
         dtable = xp.zeros_like(table)
         xp.add.at(dtable, ids, dy)
         return dtable
@@ -75,11 +75,11 @@ def gelu(x: Array) -> tuple[Array, Backward]:
     return y, backward
 
 
-def dropout(x: Array, rate: float, rng: Any) -> tuple[Array, Backward]:
-    """Zero each entry with probability `rate`, and scale the rest to keep the mean. Without `rng`, do nothing."""
-    if rng is None or rate == 0:
+def dropout(x: Array, p: float, rng: Any) -> tuple[Array, Backward]:
+    """Zero each entry with probability `p`, and scale the rest to keep the mean. Without `rng`, do nothing."""
+    if rng is None or p == 0:
         return x, lambda dy: dy
-    factor = (rng.random(x.shape, dtype=x.dtype) >= rate).astype(x.dtype) / (1 - rate)
+    factor = (rng.random(x.shape, dtype=x.dtype) >= p).astype(x.dtype) / (1 - p)
 
     def backward(dy: Array) -> Array:
         # Once drawn, the factors are constants.

@@ -1,4 +1,4 @@
-"""From batches to new weights: gradient accumulation, clipping, AdamW and its schedule."""
+"""The training step: gradient accumulation, clipping, AdamW and the learning rate schedule."""
 
 import math
 from collections.abc import Sequence
@@ -15,25 +15,25 @@ class AdamW:
     def __init__(self, params: Params, weight_decay: float) -> None:
         self.params, self.weight_decay = params, weight_decay
         self.steps = 0
-        # Running means of each gradient and of its square.
+        # First and second moments: running means of each gradient and of its square.
         self.m = {name: backend_of(value).zeros_like(value) for name, value in params.items()}
         self.v = {name: backend_of(value).zeros_like(value) for name, value in params.items()}
 
     def step(self, grads: Params, lr: float) -> None:
         self.steps += 1
-        # The means start at zero, so early on they hold only this share of their true size.
-        m_share, v_share = 1 - BETA1**self.steps, 1 - BETA2**self.steps
+        # Bias correction: the moments start at zero, so early on they are too small by these factors.
+        m_correction, v_correction = 1 - BETA1**self.steps, 1 - BETA2**self.steps
         for name, param in self.params.items():
             grad, m, v = grads[name], self.m[name], self.v[name]
             m += (grad - m) * (1 - BETA1)
             v += (grad * grad - v) * (1 - BETA2)
             if param.ndim == 2 and not name.endswith("_emb"):  # embeddings, biases and norms do not decay
                 param *= 1 - lr * self.weight_decay
-            param -= m * (lr / m_share) / ((v / v_share) ** 0.5 + EPSILON)
+            param -= m * (lr / m_correction) / ((v / v_correction) ** 0.5 + EPSILON)
 
 
 def learning_rate(step: int, steps: int, warmup_steps: int, peak: float, floor: float) -> float:
-    """For step 1, 2, ... `steps`: a straight rise to `peak`, then half a cosine down to `floor`."""
+    """For step 1, 2, ... `steps`: linear warmup to `peak`, then cosine decay to `floor`."""
     if step <= warmup_steps:
         return peak * step / warmup_steps
     progress = (step - warmup_steps) / (steps - warmup_steps)
@@ -41,7 +41,7 @@ def learning_rate(step: int, steps: int, warmup_steps: int, peak: float, floor: 
 
 
 def clip_gradients(grads: Params, max_norm: float) -> float:
-    """Shrink all gradients by one factor, to a joint length of at most `max_norm`. Returns the length before."""
+    """Scale all gradients to a global norm of at most `max_norm`. Returns the norm before clipping."""
     norm = math.sqrt(float(sum((grad * grad).sum() for grad in grads.values())))
     if 0 < max_norm < norm:
         for grad in grads.values():
@@ -56,14 +56,14 @@ def accumulate_gradients(model: GPT, batches: Sequence[Batch], rng: Any = None) 
     """
     for grad in model.grads.values():
         grad.fill(0)
-    targets = sum(int(batch.supervised.sum()) for batch in batches)
+    num_targets = sum(int(batch.supervised.sum()) for batch in batches)
     total = 0.0
     for batch in batches:
         loss, backward = model.loss(batch, rng)
-        backward(1 / targets)
-        del backward  # and with it this batch's activations, before the next batch makes its own
+        backward(1 / num_targets)
+        del backward  # frees this batch's activations before the next forward pass
         total += loss
-    return total / targets
+    return total / num_targets
 
 
 def train_step(

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt_from_scratch.chats import encode_chat, read_chats, segments
 from gpt_from_scratch.corpus import Corpus, Split, read_tokenizer, write_corpus
-from gpt_from_scratch.flags import InputFlags
+from gpt_from_scratch.flags import DataFlags
 from gpt_from_scratch.tokenizer import BOS, UNK, Kind, Tokenizer, train_tokenizer
 from xihe.base.cli import run
 from xihe.base.errors import UserError
@@ -16,15 +16,15 @@ from xihe.base.files import fingerprint
 from xihe.base.flags import REQUIRED, option
 from xihe.data.records import Chat
 
-MOST_UNKNOWN = 0.1
+MAX_UNKNOWN_FRAC = 0.1
 
 
 @dataclass(kw_only=True)
-class Options(InputFlags):
-    out_dir: Path = option(REQUIRED, "the folder to write")
+class Options(DataFlags):
+    output_path: Path = option(REQUIRED, "the folder to write", alias="out_dir")
     max_docs: int | None = option(None, "read only the first N chats", at_least=1)
     tokenizer_type: Kind | None = option(None, "the kind of tokenizer to build (default: char)")
-    vocab_size: int | None = option(None, "the most tokens that it may have (default: 8000)", at_least=16)
+    vocab_size: int | None = option(None, "maximum vocabulary size (default: 8000)", at_least=16)
     tokenizer_in: Path | None = option(None, "reuse this tokenizer.json, as data for an existing checkpoint must")
     seq_len: int = option(192, "the context length that a new model takes by default", at_least=2)
     val_frac: float = option(0.02, "the share of questions held out for validation", at_least=0, below=1)
@@ -37,9 +37,9 @@ class Options(InputFlags):
 
 
 def split_chats(chats: list[Chat], val_frac: float) -> tuple[list[Chat], list[Chat]]:
-    """Training and validation chats. A hash of the opening question decides, so later stages decide alike.
+    """Training and validation chats. A hash of the opening question decides, so every stage gets the same split.
 
-    A chat that is repeated was meant to be learnt: its question stays in training.
+    A repeated chat was oversampled on purpose, so its question stays in training.
     """
     repeated = {chat.origin for chat, count in Counter(chats).items() if count > 1}
     candidates = {chat.origin for chat in chats} - repeated
@@ -78,12 +78,12 @@ def main(options: Options) -> None:
         texts = (text for chat in train_chats for text, _ in segments(chat.turns))
         tokenizer = train_tokenizer(texts, options.vocab_size or 8000, options.tokenizer_type or "char")
     train, val = (encode_split(chats, tokenizer, options.assistant_loss_only) for chats in (train_chats, val_chats))
-    if options.tokenizer_in and (unknown := (train.tokens == UNK).mean()) > MOST_UNKNOWN:
+    if options.tokenizer_in and (unknown := (train.tokens == UNK).mean()) > MAX_UNKNOWN_FRAC:
         raise UserError(
             f"{options.tokenizer_in} does not know {unknown:.0%} of this text, so answers would hold <unk>. "
             "Build the first tokenizer on text that covers it"
         )
-    write_corpus(options.out_dir, Corpus(tokenizer, train, val, options.seq_len))
+    write_corpus(options.output_path, Corpus(tokenizer, train, val, options.seq_len))
     print(f"vocabulary: {len(tokenizer):,} tokens")
     print(f"train: {describe(train, options.seq_len)}")
     print(f"val: {describe(val, options.seq_len)}")

@@ -1,10 +1,10 @@
-"""Which chats would teach a small model bad habits."""
+"""The quality filter: drop chats with unwanted phrases or short answers, and duplicates."""
 
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt_from_scratch.flags import InputFlags
+from gpt_from_scratch.flags import DataFlags
 from xihe.base.errors import UserError
 from xihe.base.files import read_json
 from xihe.base.flags import option
@@ -12,24 +12,24 @@ from xihe.data.records import Chat
 
 
 @dataclass(kw_only=True)
-class QualityFlags(InputFlags):
+class QualityFlags(DataFlags):
     phrases: Path | None = option(None, "a JSON object of reasons, each with its phrases (default: built in)")
     min_answer_chars: int = option(10, "drop a chat with a shorter answer", at_least=0)
 
 
 def read_phrases(path: Path) -> dict[str, list[str]]:
-    """Named lists of phrases, in lower case. The entry "about" is a note for people."""
-    mend = 'It should look like {"name": ["a phrase", "another"]}'
+    """Named lists of phrases, in lower case. The entry "about" is a comment, and is ignored."""
+    fix = 'It should look like {"name": ["a phrase", "another"]}'
     try:
         stored = read_json(path)
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. {mend}") from None
+        raise UserError(f"{path} is not valid JSON: {error}. {fix}") from None
     if not isinstance(stored, dict):
-        raise UserError(f"{path} is not a JSON object. {mend}")
+        raise UserError(f"{path} is not a JSON object. {fix}")
     stored.pop("about", None)
     for name, phrases in stored.items():
         if not isinstance(phrases, list) or not all(isinstance(phrase, str) and phrase.strip() for phrase in phrases):
-            raise UserError(f'{path}: "{name}" is not a list of phrases, or one of them is empty. {mend}')
+            raise UserError(f'{path}: "{name}" is not a list of phrases, or one of them is empty. {fix}')
     return {name: [phrase.lower() for phrase in phrases] for name, phrases in stored.items()}
 
 

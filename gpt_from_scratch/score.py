@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpt_from_scratch.chats import read_chats
-from gpt_from_scratch.flags import InputFlags
+from gpt_from_scratch.flags import DataFlags
 from gpt_from_scratch.generate import AnswerFlags, answer, load_model
 from xihe.base.cli import run
 from xihe.base.console import printable
@@ -11,8 +11,8 @@ from xihe.base.flags import option
 
 
 @dataclass(kw_only=True)
-class Options(AnswerFlags, InputFlags):
-    max_docs: int | None = option(None, "ask only the first N", at_least=1)
+class Options(AnswerFlags, DataFlags):
+    max_docs: int | None = option(None, "score only the first N chats", at_least=1)
     show: int = option(5, "wrong answers to print", at_least=0)
 
 
@@ -22,10 +22,10 @@ def main(options: Options) -> None:
     wrong, stopped = [], 0
     for chat in chats:
         last = max(index for index, turn in enumerate(chat.turns) if turn.role == "assistant")
-        given = answer(model, tokenizer, chat.turns[:last], options)
-        stopped += given.stopped
-        if not given.stopped or given.text != chat.turns[last].content:
-            wrong.append(f"wrong: {chat.turns[last - 1].content} -> {given.text}")
+        reply = answer(model, tokenizer, chat.turns[:last], options)
+        stopped += reply.stopped
+        if not reply.stopped or reply.text != chat.turns[last].content:
+            wrong.append(f"wrong: {chat.turns[last - 1].content} -> {reply.text}")
     for line in wrong[: options.show]:
         print(printable(line))
     right = len(chats) - len(wrong)

@@ -1,4 +1,4 @@
-"""What data folders and checkpoint folders share: one writer at a time, and a check on what is read."""
+"""Locking, read errors and format versions, for both data folders and checkpoints."""
 
 import sqlite3
 import zipfile
@@ -11,7 +11,7 @@ from xihe.base.errors import UserError
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Hold a lock that the system frees however the process ends. SQLite's is the standard library's portable one."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / ".lock").touch()  # a read-only folder fails here, with the system's own message
@@ -24,7 +24,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path, command: str) -> Iterator[None]:
+def explain_read_errors(path: Path, command: str) -> Iterator[None]:
     """Explain a file that is missing, damaged or of another kind. `command` is what writes such files."""
     if not path.is_file():
         problem = "this is a folder, not a file" if path.is_dir() else "no such file"

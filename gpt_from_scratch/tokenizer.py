@@ -1,4 +1,4 @@
-"""Text to token ids and back, by characters or by common pieces of words."""
+"""Text to token ids and back, by characters or by subwords."""
 
 import re
 import string
@@ -13,12 +13,12 @@ Kind: TypeAlias = Literal["char", "subword"]
 SPECIAL_TOKENS = ("<pad>", "<unk>", "<bos>", "<eos>")
 PAD, UNK, BOS, EOS = range(4)
 VERSION = 1
-LONGEST_PIECE = 6
-PIECE_SAMPLE = 2_000_000  # the characters from which pieces are counted; more would only cost memory
+MAX_PIECE_LENGTH = 6
+PIECE_SAMPLE_CHARS = 2_000_000  # the characters from which pieces are counted; more would only cost memory
 
 
 class Tokenizer:
-    """Takes the longest known piece at each place. A character tokenizer is one whose pieces all have length 1."""
+    """Greedy longest-match tokenization. A character tokenizer is one whose pieces all have length 1."""
 
     def __init__(self, pieces: list[str]) -> None:
         self.tokens = [*SPECIAL_TOKENS, *pieces]
@@ -51,14 +51,14 @@ class Tokenizer:
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, kind: Kind) -> Tokenizer:
-    """The commonest characters. For subwords, the room that is left goes to the pieces that save the most tokens."""
+    """Take the commonest characters. For subwords, fill the vocabulary with the pieces that save the most tokens."""
     characters: Counter[str] = Counter()
     pieces: Counter[str] = Counter()
     read = 0
     for text in texts:
         characters.update(text)
-        if kind == "subword" and read < PIECE_SAMPLE:
-            pieces.update(_word_pieces(text[: PIECE_SAMPLE - read]))
+        if kind == "subword" and read < PIECE_SAMPLE_CHARS:
+            pieces.update(_word_pieces(text[: PIECE_SAMPLE_CHARS - read]))
         read += len(text)
     characters.update(string.digits)  # later stages teach sums, whatever this text holds
     common = [character for character, _ in characters.most_common()]
@@ -70,7 +70,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, kind: Kind) -> Tokeni
 
 
 def _word_pieces(text: str) -> Iterable[str]:
-    """Every run of 2 to LONGEST_PIECE characters within a word. Digits and punctuation stay single."""
+    """Every run of 2 to MAX_PIECE_LENGTH characters within a word. Digits and punctuation stay single."""
     for word in re.findall(r" ?[^\W\d_]+", text):
-        for length in range(2, LONGEST_PIECE + 1):
+        for length in range(2, MAX_PIECE_LENGTH + 1):
             yield from (word[start : start + length] for start in range(len(word) - length + 1))

@@ -10,7 +10,7 @@ from gpt_from_scratch.tokenizer import BOS
 
 
 class Windows:
-    """The stretches of `seq_len` tokens that hold a target.
+    """The spans of `seq_len` tokens that contain at least one target.
 
     One starts at each chat, as a prompt does, and at every `seq_len` tokens within a longer chat.
     """
@@ -26,9 +26,9 @@ class Windows:
     def batch(self, starts: np.ndarray) -> Batch:
         """[B] -> [B, T]. Past the end of the stream its last token repeats, unsupervised."""
         columns = np.arange(self.seq_len)
-        places = starts[:, None] + columns
-        tokens, targets = (self.split.tokens.take(at, mode="clip").astype(int) for at in (places, places + 1))
-        supervised = (self.split.mask.take(places + 1, mode="clip") > 0) & (places + 1 < len(self.split.tokens))
+        indices = starts[:, None] + columns
+        tokens, targets = (self.split.tokens.take(at, mode="clip").astype(int) for at in (indices, indices + 1))
+        supervised = (self.split.mask.take(indices + 1, mode="clip") > 0) & (indices + 1 < len(self.split.tokens))
         chat_start = np.maximum.accumulate(np.where(tokens == BOS, columns, 0), axis=1)
         return Batch(tokens, columns - chat_start, targets, supervised)
 

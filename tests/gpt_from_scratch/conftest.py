@@ -19,7 +19,7 @@ def model():
 def prepare(tmp_path):
     def prepare(pairs, name="data", **flags):
         source = write_rows(tmp_path / f"{name}.jsonl", chat_rows(pairs))
-        prepare_data.main(prepare_data.Options(input=[source], out_dir=tmp_path / name, **flags))
+        prepare_data.main(prepare_data.Options(data_path=[source], output_path=tmp_path / name, **flags))
         return tmp_path / name
 
     return prepare
@@ -27,9 +27,9 @@ def prepare(tmp_path):
 
 @pytest.fixture(scope="session")
 def memorised(tmp_path_factory, chats):
-    """A folder with prepared data and a best.npz that knows CHATS by heart. Tests must not write to it."""
+    """A folder with prepared data and a best.npz that has memorised CHATS. Tests must not write to it."""
     folder = tmp_path_factory.mktemp("memorised")
-    prepare_data.main(prepare_data.Options(input=[chats], out_dir=folder, val_frac=0, assistant_loss_only=True))
+    prepare_data.main(prepare_data.Options(data_path=[chats], output_path=folder, val_frac=0, assistant_loss_only=True))
     shape = {"seq_len": 48, "d_model": 32, "n_layers": 2, "n_heads": 2, "batch_size": len(CHATS)}
     train.main(train.Options(data_dir=folder, checkpoint_dir=folder, steps=250, lr=1e-2, device="cpu", **shape))
     return folder

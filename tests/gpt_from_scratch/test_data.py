@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpt_from_scratch import prepare_data
-from gpt_from_scratch.chats import encode_chat, encode_prompt, exchange, parse_prompt
+from gpt_from_scratch.chats import encode_chat, encode_prompt, parse_prompt, single_turn_chat
 from gpt_from_scratch.corpus import read_corpus, read_tokenizer
 from gpt_from_scratch.tokenizer import BOS, EOS, UNK, Tokenizer, train_tokenizer
 from gpt_from_scratch.windows import Windows
@@ -21,7 +21,7 @@ def small_tokenizer(request):
     return train_tokenizer([TEXT], 200, request.param)
 
 
-def test_text_comes_back_and_a_typed_marker_stays_text(small_tokenizer):
+def test_text_round_trips_and_a_typed_special_token_stays_text(small_tokenizer):
     ids = small_tokenizer.encode(TEXT)
     assert small_tokenizer.decode(ids) == TEXT and EOS not in ids
     assert small_tokenizer.encode("鑫") == [UNK]
@@ -53,8 +53,8 @@ def test_every_window_has_a_target_and_every_target_a_window(prepare):
     windows = Windows(corpus.train, 32)
     batch = windows.batch(windows.starts)
     assert batch.supervised.any(axis=1).all()
-    places = windows.starts[:, None] + np.arange(32) + 1
-    assert set(places[batch.supervised]) == set(np.flatnonzero(corpus.train.mask))
+    indices = windows.starts[:, None] + np.arange(32) + 1
+    assert set(indices[batch.supervised]) == set(np.flatnonzero(corpus.train.mask))
     assert not batch.positions[batch.tokens == BOS].any() and not batch.positions[:, 0].any()
 
 
@@ -64,21 +64,21 @@ def test_without_the_flag_every_token_but_bos_is_a_target(prepare):
 
 
 def test_repeats_never_reach_validation():
-    repeated = [exchange(f"seed {n}", "a") for n in range(30)] * 3
-    branches = [exchange(f"question {n}", answer) for n in range(100) for answer in "ab"]
+    repeated = [single_turn_chat(f"seed {n}", "a") for n in range(30)] * 3
+    branches = [single_turn_chat(f"question {n}", answer) for n in range(100) for answer in "ab"]
     train, val = prepare_data.split_chats(repeated + branches, 0.3)
     assert not {chat.origin for chat in train} & {chat.origin for chat in val}
     assert set(repeated) <= set(train) and 40 <= len(val) <= 80
     assert set(prepare_data.split_chats(branches[:60], 0.3)[1]) == set(val) & set(branches[:60])
 
 
-def test_the_described_files_and_their_types(prepare):
+def test_a_prepared_folder_has_the_documented_files_and_dtypes(prepare):
     folder = prepare(CHATS)
     names = {"train.bin", "val.bin", "train_mask.bin", "val_mask.bin", "tokenizer.json", "meta.json"}
     assert {path.name for path in folder.glob("[!.]*")} == names
     assert np.fromfile(folder / "train.bin", np.uint16)[[0, -1]].tolist() == [BOS, EOS]
     huge = Tokenizer([*map(str, range(70_000)), "好"])
-    assert prepare_data.encode_split([exchange("好", "好")], huge, False).tokens.max() == 70_004
+    assert prepare_data.encode_split([single_turn_chat("好", "好")], huge, False).tokens.max() == 70_004
 
 
 def test_a_tokenizer_is_reused(prepare):
@@ -108,7 +108,7 @@ def test_a_changed_or_newer_folder_is_refused(prepare):
 
 def test_a_bad_row_is_named_or_skipped(tmp_path, capsys):
     (source := tmp_path / "rows.jsonl").write_text('{"question": "q", "answer": "a"}\n{"text": "a document"}\n')
-    flags = {"input": [str(source)], "out_dir": tmp_path / "data", "val_frac": 0}
+    flags = {"data_path": [str(source)], "output_path": tmp_path / "data", "val_frac": 0}
     with pytest.raises(UserError, match="line 2: this is a text row"):
         prepare_data.main(prepare_data.Options(**flags))
     assert not (tmp_path / "data").exists()

@@ -38,33 +38,33 @@ def test_every_gradient_matches_finite_differences(model, dropout_rate):
 
 
 def test_every_gradient_matches_autograd(model):
-    peer, batch = TorchGPT(model.config, model.params, 0), masked_batch(model.config)
-    loss = peer.loss(batch)
+    reference, batch = TorchGPT(model.config, model.params, 0), masked_batch(model.config)
+    loss = reference.loss(batch)
     loss.backward()
     assert accumulate_gradients(model, [batch]) == pytest.approx(loss.item(), abs=1e-12)
     for name, grad in model.grads.items():
-        np.testing.assert_allclose(grad, as_ours(name, peer.params[name].grad), rtol=0, atol=1e-12, err_msg=name)
+        np.testing.assert_allclose(grad, as_ours(name, reference.params[name].grad), rtol=0, atol=1e-12, err_msg=name)
 
 
 @pytest.mark.parametrize(("max_norm", "tolerance"), [(1e9, 1e-8), (0.5, 1e-6)])  # torch clips by norm + 1e-6
 def test_twenty_adamw_steps_match_pytorch(model, max_norm, tolerance):
-    peer, optimizer = TorchGPT(model.config, model.params, 0.1), AdamW(model.params, 0.1)
+    reference, optimizer = TorchGPT(model.config, model.params, 0.1), AdamW(model.params, 0.1)
     for step in range(1, 21):
         batch, lr = masked_batch(model.config, step), learning_rate(step, 20, 5, 1e-2, 1e-3)
         loss = train_step(model, optimizer, [batch], lr, max_norm)
-        assert loss == pytest.approx(peer.train_step(batch, lr, max_norm), abs=tolerance)
+        assert loss == pytest.approx(reference.train_step(batch, lr, max_norm), abs=tolerance)
     for name, param in model.params.items():
-        np.testing.assert_allclose(param, as_ours(name, peer.params[name]), rtol=0, atol=tolerance, err_msg=name)
+        np.testing.assert_allclose(param, as_ours(name, reference.params[name]), rtol=0, atol=tolerance, err_msg=name)
 
 
 def test_the_gradient_does_not_depend_on_how_a_batch_is_split(model):
     batch = masked_batch(model.config)
     loss = accumulate_gradients(model, [batch])
-    whole = {name: grad.copy() for name, grad in model.grads.items()}
+    unsplit = {name: grad.copy() for name, grad in model.grads.items()}
     rows = [Batch(*(field[row : row + 1] for field in batch)) for row in range(4)]
     assert accumulate_gradients(model, rows) == pytest.approx(loss, abs=1e-12)
     for name, grad in model.grads.items():
-        np.testing.assert_allclose(grad, whole[name], rtol=0, atol=1e-12)
+        np.testing.assert_allclose(grad, unsplit[name], rtol=0, atol=1e-12)
 
 
 def test_chats_in_one_window_do_not_see_each_other(model):
@@ -85,11 +85,11 @@ def test_the_cache_gives_the_logits_of_training(model, cuts):
 
 
 @pytest.mark.parametrize(("shape", "count"), [((192, 4, 6), 3_352_704), ((256, 6, 8), 6_836_224)])
-def test_the_two_described_shapes(shape, count):
+def test_the_two_documented_shapes_have_their_parameter_counts(shape, count):
     assert sum(value.size for value in init_params(Config(8000, 192, *shape), 0).values()) == count
 
 
-def test_float32_is_never_widened(model):
+def test_float32_is_never_upcast(model):
     model = GPT(model.config, init_params(model.config, 0), dropout_rate=0.1)
     batch = masked_batch(model.config)
     mask = np.broadcast_to(model.causal_mask, (4, 16, 16))
@@ -106,7 +106,7 @@ def test_huge_logits_give_a_finite_loss():
     assert cross_entropy(np.array([[1000, 0]], np.float32), np.array([1]))[0] == 1000
 
 
-def test_the_schedule_peaks_and_ends_at_the_given_rates():
+def test_the_schedule_peaks_and_ends_at_the_given_learning_rates():
     assert [learning_rate(step, 110, 10, 1.0, 0.1) for step in (1, 10, 60, 110)] == pytest.approx([0.1, 1, 0.55, 0.1])
 
 

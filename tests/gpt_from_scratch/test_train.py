@@ -6,9 +6,10 @@ import pytest
 
 from gpt_from_scratch import train
 from gpt_from_scratch.checkpoint import Checkpoint
-from gpt_from_scratch.storage import sole_writer
+from gpt_from_scratch.storage import lock_folder
 from tests.support import CHATS
 from xihe.base.errors import UserError
+from xihe.base.interrupts import Interrupted
 
 PAIRS = [(f"第{n}问", "答" * (n % 9) + str(n)) for n in range(60)]
 
@@ -36,10 +37,10 @@ def interrupt(fit):
                 signal.raise_signal(number)
             return update(self, step)
 
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match="Saved step 5") as stop:
             patch.setattr(train.Trainer, "update", signalling)
             fit(**flags)
-        assert stop.value.code == 128 + number
+        assert stop.value.signal == number
 
     return interrupt
 
@@ -78,7 +79,7 @@ def test_other_settings_or_data_need_restart(fit, interrupt, prepare):
     assert Checkpoint.load(folder / "replaced/1/latest.npz").progress.step == 5
 
 
-def test_a_finished_run_is_set_aside_even_as_its_own_source(fit):
+def test_a_finished_run_is_archived_even_as_its_own_source(fit):
     folder = fit()
     earlier = contents(folder / "best.npz")
     fit(init_from=folder / "best.npz")
@@ -112,7 +113,7 @@ def test_a_diverging_run_stops_and_leaves_good_files(fit, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(fit, tmp_path):
-    with sole_writer(tmp_path / "run"), pytest.raises(UserError, match="another run is writing"):
+    with lock_folder(tmp_path / "run"), pytest.raises(UserError, match="another run is writing"):
         fit()
     assert (fit() / "best.npz").exists()
 
