@@ -17,8 +17,8 @@ from xihe.base.flags import REQUIRED, option
 from xihe.data.batch import in_batches
 from xihe.data.formats import format_of
 from xihe.data.journal import Journal
+from xihe.data.layouts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.options import DataOptions
-from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Chat, Turn
 from xihe.data.sources import find_files

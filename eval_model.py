@@ -5,8 +5,7 @@ from typing import Any
 
 from xihe.base.cli import run
 from xihe.base.console import log, printable
-from xihe.evaluation.comparison import compare
-from xihe.evaluation.entries import read_tasks
+from xihe.evaluation.comparison import compare, read_tasks
 from xihe.evaluation.options import EvalOptions as Options
 from xihe.evaluation.options import choose_models
 from xihe.evaluation.page import check_report_path, write_report

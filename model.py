@@ -254,6 +254,8 @@ class XiheForCausalLM(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config)
+        # For prefix tuning: [layers, 2, kv heads, P, D] keys and values that stand before every sample's own.
+        self.prefix: Tensor | None = None
         for name, weight in self.named_parameters():
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 nn.init.zeros_(weight)  # every block starts as the identity
@@ -298,17 +300,9 @@ class XiheForCausalLM(nn.Module):
         return self.run_layers(self.embed_tokens(input_ids), lengths, cache, at)
 
     def run_layers(
-        self,
-        x: Tensor,
-        lengths: Sequence[int] | None = None,
-        cache: KVCache | None = None,
-        at: Tensor | None = None,
-        prefix_kv: Tensor | None = None,
+        self, x: Tensor, lengths: Sequence[int] | None = None, cache: KVCache | None = None, at: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """From embeddings, through every block and the last norm. Also returns the MoE balance loss.
-
-        prefix_kv: [layers, 2, kv heads, P, D] keys and values that stand before every sample.
-        """
+        """From embeddings, through every block and the last norm. Also returns the MoE balance loss."""
         shape, x = x.shape[:-1], x.flatten(0, -2)
         if lengths is None:
             lengths = [shape[-1]] * (len(x) // shape[-1])
@@ -316,11 +310,12 @@ class XiheForCausalLM(nn.Module):
         if cache is None and (padding := pad_to_multiple(x, tokens, 128)):  # one more sample, which is dropped below
             x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
         packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
-        rope = rope_angles(packing.positions + (0 if prefix_kv is None else prefix_kv.size(3)), self.config, x.dtype)
+        positions = packing.positions + (0 if self.prefix is None else self.prefix.size(3))
+        rope = rope_angles(positions, self.config, x.dtype)
 
         balances = []
         for index, layer in enumerate(self.layers):
-            inputs = (x, rope, packing, None if prefix_kv is None else prefix_kv[index])
+            inputs = (x, rope, packing, None if self.prefix is None else self.prefix[index])
             recompute = self.gradient_checkpointing and self.training
             x, balance = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
             balances.append(balance)

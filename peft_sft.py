@@ -40,7 +40,7 @@ def main(options: Options) -> RunResult:
     from xihe.hf.folder import PeftFolder, short_name
     from xihe.hf.models import load_model, load_tokenizer
     from xihe.hf.trainer import fit_with_trainer, sft_trainer
-    from xihe.store.peft_notes import base_fingerprint
+    from xihe.store.peft_metadata import base_fingerprint
 
     device, path, four_bit = choose_device(options.device), options.model_path, options.peft_method == "qlora"
     dtype = choose_dtype(options.dtype, device)
@@ -52,9 +52,9 @@ def main(options: Options) -> RunResult:
     target = PeftFolder(
         options.save_dir, short_name(path), f"PEFT-{options.adapter_name or options.peft_method}", model
     )
-    notes = {"four_bit": four_bit, "base_fingerprint": base_fingerprint(path)}
+    metadata = {"four_bit": four_bit, "base_fingerprint": base_fingerprint(path)}
     source = DatasetUpdates(train, validation, options)
-    return fit_with_trainer(sft_trainer(train), model, source, next_token_loss, target, dtype, notes)
+    return fit_with_trainer(sft_trainer(train), model, source, next_token_loss, target, dtype, metadata)
 
 
 if __name__ == "__main__":

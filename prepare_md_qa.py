@@ -6,8 +6,7 @@ from pathlib import Path
 
 from xihe.base.cli import run
 from xihe.base.flags import REQUIRED, option
-from xihe.documents.corpus import Chunk, read_chunks
-from xihe.documents.options import DocumentOptions
+from xihe.documents.corpus import Chunk, DocumentOptions, read_chunks
 from xihe.synthesis.collect import Request, collect
 from xihe.synthesis.server import ServerOptions
 

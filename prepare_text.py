@@ -12,9 +12,8 @@ from xihe.base.files import replacing_write
 from xihe.base.flags import REQUIRED, option
 from xihe.data.formats import read_rows
 from xihe.data.tokenizer import Tokenizer
-from xihe.documents.corpus import Tally, read_chunks
+from xihe.documents.corpus import DocumentOptions, Tally, read_chunks
 from xihe.documents.formats import SUFFIXES
-from xihe.documents.options import DocumentOptions
 
 
 @dataclass(kw_only=True)

@@ -45,7 +45,7 @@ class Options(Flags):
     seed: int = option(42, "for initial weights and data order", at_least=0)
     device: str = option("auto", DEVICE_HELP)
 
-    def trains_on_cpu(self) -> bool:
+    def tunes_allocator(self) -> bool:
         return choose_device(self.device).type == "cpu"
 
 

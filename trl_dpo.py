@@ -30,7 +30,7 @@ def main(options: Options) -> RunResult:
     from xihe.hf.models import load_model, load_tokenizer
     from xihe.hf.trainer import fit_with_trainer
     from xihe.hf.wrapper import HFModel
-    from xihe.store.peft_notes import base_fingerprint
+    from xihe.store.peft_metadata import base_fingerprint
 
     device, path = choose_device(options.device), options.model_path
     dtype = choose_dtype(options.dtype, device)

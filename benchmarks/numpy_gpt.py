@@ -34,7 +34,7 @@ class Options(HyphenFlags):
     rounds: int = option(9, "timed steps of each implementation", at_least=1)
     cpu_time: bool = option(False, "count this process's CPU time, for one thread on a busy machine")
 
-    def trains_on_cpu(self) -> bool:
+    def tunes_allocator(self) -> bool:
         return True
 
 

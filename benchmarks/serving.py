@@ -35,7 +35,7 @@ class Options(Flags):
     num_attention_heads: int = option(12, "query heads", at_least=1)
     num_key_value_heads: int = option(4, "key and value heads", at_least=1)
     clients: int = option(32, "requests", at_least=1, at_most=256)
-    max_tokens: int = option(40, "length of each answer", at_least=1, at_most=1024)
+    max_new_tokens: int = option(40, "length of each answer", alias="max_tokens", at_least=1, at_most=1024)
     device: str = option("auto", DEVICE_HELP)
 
 
@@ -69,7 +69,7 @@ def measure(address: str, at_once: int, options: Options) -> tuple[list[tuple[st
     questions = [f"{number * 37}: " + "为什么？" * (1 + number % 4) for number in range(options.clients)]
     start = time.perf_counter()
     with ThreadPoolExecutor(at_once) as pool:
-        answers = list(pool.map(lambda question: ask(address, question, options.max_tokens), questions))
+        answers = list(pool.map(lambda question: ask(address, question, options.max_new_tokens), questions))
     return answers, sum(tokens for _, tokens in answers) / (time.perf_counter() - start)
 
 
@@ -86,7 +86,7 @@ def main(options: Options) -> None:
             solo, solo_rate = measure(address, 1, options)
             together, rate = measure(address, options.clients, options)
     equal = sum(one == other for one, other in zip(solo, together, strict=True))
-    print(f"On {device}, answers of up to {options.max_tokens} tokens")
+    print(f"On {device}, answers of up to {options.max_new_tokens} tokens")
     print(f"1 client: {solo_rate:.1f} tokens/s")
     print(f"{options.clients} clients: {rate:.1f} tokens/s")
     print(f"ratio: {rate / solo_rate:.2f}")

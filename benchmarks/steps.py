@@ -19,10 +19,10 @@ FLOOR = "import torch; torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]); p
 
 def write_document(folder: Path, tokens: int) -> Path:
     """One long document, so that samples are full and neither side has padding to save."""
-    chance, tokenizer = random.Random(0), Tokenizer.load()
+    rng, tokenizer = random.Random(0), Tokenizer.load()
     words = [word for word in (tokenizer.decode([token]) for token in range(tokenizer.vocab_size)) if word.isalpha()]
     path = folder / "document.jsonl"
-    write_jsonl(path, [{"text": " ".join(chance.choices(words, k=tokens))}])
+    write_jsonl(path, [{"text": " ".join(rng.choices(words, k=tokens))}])
     return path
 
 

@@ -24,8 +24,8 @@ class DeviceFlags(HyphenFlags):
     device: Device = option("auto", "cpu is NumPy and cuda is CuPy; auto takes CuPy where it works")
     tf32: bool = option(True, "on CuPy, round the inputs of matrix multiplications to TF32, for tensor cores")
 
-    def trains_on_cpu(self) -> bool:
-        """Tune the allocator for every command that runs the model: sampling also frees and reallocates its arrays.
+    def tunes_allocator(self) -> bool:
+        """Sampling frees and reallocates its arrays too.
 
         --device is ignored, because what `auto` means is known only after CuPy is imported.
         """

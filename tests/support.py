@@ -80,9 +80,9 @@ def write_rows(path, rows):
 
 
 def document_rows(count, longest=12):
-    chance = random.Random(count)
+    rng = random.Random(count)
     words = ["水", "学习", "模型", " the", " cat", " runs", "。", " and", "数据", " light"]
-    return [{"text": f"{n}:" + "".join(chance.choices(words, k=chance.randint(1, longest)))} for n in range(count)]
+    return [{"text": f"{n}:" + "".join(rng.choices(words, k=rng.randint(1, longest)))} for n in range(count)]
 
 
 def chat_rows(pairs):

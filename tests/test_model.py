@@ -93,11 +93,15 @@ def oracle_for(model):
         MOE | {"num_experts_per_topk": 1},
     ],
 )
-def test_logits_and_gradients_equal_transformers(shape):
-    model, ids = random_model(**shape), tokens(3, 20)
+@pytest.mark.parametrize("length", [20, 200, 1030], ids=["short", "blockwise attention", "long"])
+def test_logits_and_gradients_equal_transformers(monkeypatch, shape, length):
+    calls = []
+    monkeypatch.setattr("xihe.model.blockwise_attention", lambda *qkv: calls.append(1) or blockwise_attention(*qkv))
+    model, ids = random_model(**shape), tokens(3 if length < 1000 else 1, length)
     oracle = oracle_for(model)
     expected, logits = oracle(ids, labels=ids), model(ids).logits
     close(logits, expected.logits)
+    assert bool(calls) == (length == 200)
     expected.loss.backward()
     F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
     gradients = in_their_layout({name: weight.grad for name, weight in model.named_parameters()})
@@ -143,13 +147,10 @@ def test_a_prefix_of_real_keys_and_values_acts_as_the_tokens_that_made_them():
     model(head, cache=cache)
     prefix = torch.stack([cache.keys[:, 0], cache.values[:, 0]], dim=1)
     expected = model(torch.cat([head, tail])).logits[5:]
-
-    def with_prefix(ids, **settings):
-        return model.head(model.run_layers(model.embed_tokens(ids), prefix_kv=prefix, **settings)[0])
-
-    close(with_prefix(torch.cat([tail[:2], tail]), lengths=[2, 7])[2:], expected)
+    model.prefix = prefix
+    close(model(torch.cat([tail[:2], tail]), [2, 7]).logits[2:], expected)
     cache = model.new_cache(1, 7)
-    close(torch.cat([with_prefix(part, cache=cache) for part in tail.split(4)]), expected)
+    close(torch.cat([model(part, cache=cache).logits for part in tail.split(4)]), expected)
 
 
 def test_logits_can_be_selected():

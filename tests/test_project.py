@@ -10,6 +10,7 @@ import tomllib
 import pytest
 
 from tests.support import REPO, run, script, write_rows
+from xihe.adapters import METHODS
 from xihe.base.errors import UserError
 from xihe.base.flags import parse
 from xihe.scripts import COMMANDS
@@ -115,6 +116,29 @@ def test_every_command_in_the_docs_parses():
 def test_a_bad_flag_is_named(flags, message):
     with pytest.raises(UserError, match=message):
         parse(importlib.import_module("pretrain").Options, flags.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "alias", "name"),
+    [
+        ("prepare_text", "input_dir", "data_path"),
+        ("prepare_md_qa --base_url http://127.0.0.1/v1 --model m", "input_dir", "data_path"),
+        ("prepare_hf", "dataset", "data_path"),
+        ("quickstart", "data", "data_path"),
+        ("convert_model", "transformers_path", "output_path"),
+        ("train_tokenizer x", "output_dir", "output_path"),
+        ("distill_generate x --teacher_path t", "out_path", "output_path"),
+        ("distill_generate x --teacher_path t", "num_samples", "max_samples"),
+        ("distillation x --teacher_name t", "student_name", "model_name"),
+        ("gene --base_url http://127.0.0.1/v1 --model m", "max_tokens", "max_new_tokens"),
+        ("peft_sft x --model_path m", "method", "peft_method"),
+        *((f"{method}_sft x", f"{method}_name", "adapter_name") for method in METHODS),
+    ],
+)
+def test_a_flags_other_spelling_means_the_same(command, alias, name):
+    module, *flags = command.split()
+    options, value = importlib.import_module(module).Options, "ia3" if alias == "method" else "7"
+    assert parse(options, [*flags, f"--{alias}", value]) == parse(options, [*flags, f"--{name}", value])
 
 
 def test_a_mistake_gives_a_short_message_and_writes_nothing(tmp_path):

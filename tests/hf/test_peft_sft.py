@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import chat
 import peft_sft
@@ -72,12 +73,22 @@ def test_labels_are_shifted_once_and_no_target_is_lost(tuned, exported, tmp_path
     assert rows[0]["tokens"] == samples.summary()["tokens"]
 
 
-@pytest.mark.parametrize("method", ["lora", "prompt"])
-def test_the_update_does_not_depend_on_the_batch_split(exports, tmp_path, chats, method):
-    whole, _ = tune(tmp_path / "a", exports / "dense", chats, peft_method=method, batch_size=8, epochs=2)
+@pytest.mark.parametrize(("method", "tolerance"), [("lora", 2e-5), ("prompt", 1e-4)])
+def test_the_update_does_not_depend_on_the_batch_split(exports, tmp_path, chats, method, tolerance):
+    """The gradients are the sharp check. Adam divides each by its own size, so the rounding in one near 1e-6 moves
+    its weight by up to a ten-thousandth of the learning rate, and a prompt's is 0.1: 200 times LoRA's."""
+    gradients = []
+
+    def note(optimizer, *_):
+        gradients.append([weight.grad.clone() for group in optimizer.param_groups for weight in group["params"]])
+
     split = {"batch_size": 1, "accumulation_steps": 8, "gradient_checkpointing": True}
-    parts, _ = tune(tmp_path / "b", exports / "dense", chats, peft_method=method, epochs=2, **split)
-    torch.testing.assert_close(weights(parts), weights(whole), atol=1e-4, rtol=0)
+    with register_optimizer_step_pre_hook(note):
+        whole, _ = tune(tmp_path / "a", exports / "dense", chats, peft_method=method, batch_size=8, epochs=2)
+        parts, _ = tune(tmp_path / "b", exports / "dense", chats, peft_method=method, epochs=2, **split)
+    first_of_whole, _, first_of_parts, _ = gradients
+    torch.testing.assert_close(first_of_parts, first_of_whole, atol=1e-6, rtol=0)
+    torch.testing.assert_close(weights(parts), weights(whole), atol=tolerance, rtol=0)
 
 
 def test_two_ranks_train_what_one_does(exports, tmp_path, chats):

@@ -4,7 +4,7 @@ import transformers
 
 from tests.support import MOE, random_model
 from xihe.inference.generate import generate
-from xihe.inference.sampling import Decoding, GreedyByDefault, is_greedy, shape_logits
+from xihe.inference.sampling import Decoding, GreedyByDefault, is_greedy, process_logits
 
 PROMPTS = [[5, 9, 2], list(range(20, 31))]
 
@@ -51,7 +51,7 @@ def test_the_sampled_distribution_equals_transformers(temperature, top_k, top_p,
     )
     expected = processors(torch.tensor([context]), logits[None].clone())[0].softmax(dim=0)
     decoding = Decoding(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
-    torch.testing.assert_close(shape_logits(logits, context, decoding).softmax(dim=0).float(), expected)
+    torch.testing.assert_close(process_logits(logits, context, decoding).softmax(dim=0).float(), expected)
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-300}, {"top_k": 1}, {"top_p": 1e-9}])

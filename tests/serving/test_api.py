@@ -10,7 +10,7 @@ import pytest
 import requests
 
 import xihe
-from tests.serving.puppet import Puppet, eventually
+from tests.serving.scripted import ScriptedModel, eventually
 from tests.support import CHATS, random_model, save_model
 from xihe.data.chatml import answer_text
 
@@ -75,7 +75,7 @@ def test_a_sampled_answer_equals_that_of_chat_py(server, folder, choice):
 
 
 def test_an_answer_is_cut_where_the_context_ends_and_a_longer_prompt_is_refused(start):
-    server = start(load=Puppet().load, max_seq_len=24)
+    server = start(load=ScriptedModel().load, max_seq_len=24)
     reply = ask(server, max_tokens=10**30)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (24, "length")
     with pytest.raises(openai.BadRequestError, match="context holds 24") as refusal:
@@ -85,8 +85,8 @@ def test_an_answer_is_cut_where_the_context_ends_and_a_longer_prompt_is_refused(
 
 def test_a_tool_is_called_and_its_result_read(start):
     said = answer_text("", "", [{"name": "weather", "arguments": {"city": "北京"}}])
-    puppet = Puppet(said)
-    chat = start(load=puppet.load, max_seq_len=512).client.chat.completions
+    scripted = ScriptedModel(said)
+    chat = start(load=scripted.load, max_seq_len=512).client.chat.completions
     with chat.stream(model="xihe", messages=HELLO, tools=[TOOL]) as stream:
         streamed = stream.get_final_completion()
     for reply in (streamed, chat.create(model="xihe", messages=HELLO, tools=[TOOL])):
@@ -94,12 +94,12 @@ def test_a_tool_is_called_and_its_result_read(start):
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", None)
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "北京"})
-    assert json.dumps(TOOL) in puppet.prompts[-1]
+    assert json.dumps(TOOL) in scripted.prompts[-1]
 
     messages = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "晴"}]
     assert content(chat.create(model="xihe", messages=messages, tools=[TOOL], tool_choice="none")) == said
-    assert f"{said}<|im_end|>\n<|im_start|>user\n<tool_response>\n晴\n" in puppet.prompts[-1]
-    assert "<tools>" not in puppet.prompts[-1]
+    assert f"{said}<|im_end|>\n<|im_start|>user\n<tool_response>\n晴\n" in scripted.prompts[-1]
+    assert "<tools>" not in scripted.prompts[-1]
 
 
 @pytest.mark.parametrize(
@@ -159,14 +159,14 @@ def test_every_error_has_openais_shape(server, path, body, status):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_work_and_frees_its_place(start, stream):
-    puppet = Puppet()
-    server = start(load=puppet.load, max_seq_len=32768, max_new_tokens=30000, max_batch=1, max_queue=0)
+    scripted = ScriptedModel()
+    server = start(load=scripted.load, max_seq_len=32768, max_new_tokens=30000, max_batch=1, max_queue=0)
     body = json.dumps({"prompt": "go on", "stream": stream})
     with socket.create_connection(server.listener.getsockname()) as client:
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        assert eventually(lambda: puppet.said > 2)
+        assert eventually(lambda: scripted.said > 2)
         with pytest.raises(openai.RateLimitError):
             ask(server, stream=stream)
     short = {"prompt": "go on", "max_tokens": 1}
@@ -174,7 +174,7 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_place(start, stream):
 
 
 def test_a_stop_string_ends_the_work_too(start):
-    server = start(load=Puppet().load, max_seq_len=32768, max_new_tokens=30000, max_batch=1, max_queue=0)
+    server = start(load=ScriptedModel().load, max_seq_len=32768, max_new_tokens=30000, max_batch=1, max_queue=0)
     for stream in (False, True, False):  # each needs the only place
         assert requests.post(
             f"{server.url}/v1/completions", json={"prompt": "go on", "stop": "aa", "stream": stream}
@@ -183,10 +183,10 @@ def test_a_stop_string_ends_the_work_too(start):
 
 @pytest.mark.parametrize("cause", ["failed", "stopping"])
 def test_a_stream_that_breaks_off_says_why(start, cause):
-    puppet = Puppet()
-    server = start(load=puppet.load, max_seq_len=32768)
+    scripted = ScriptedModel()
+    server = start(load=scripted.load, max_seq_len=32768)
     stream = ask(server, stream=True, max_tokens=30000)
-    puppet.failure, server.should_exit = (RuntimeError(), False) if cause == "failed" else (None, True)
+    scripted.failure, server.should_exit = (RuntimeError(), False) if cause == "failed" else (None, True)
     with pytest.raises(openai.APIError, match=cause):
         list(stream)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.serving.puppet import Puppet, eventually
+from tests.serving.scripted import ScriptedModel, eventually
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
@@ -43,23 +43,23 @@ def test_two_stages_answer_side_by_side_and_nothing_comes_from_elsewhere(page, s
 
 def test_html_in_a_question_or_an_answer_shows_as_text(page, start):
     html = "<img src=x onerror=\"document.title='ran'\"><b>粗</b>&amp;"
-    page.goto(start(load=Puppet(html).load, max_seq_len=256).url)
+    page.goto(start(load=ScriptedModel(html).load, max_seq_len=256).url)
     say(page, html)
     assert page.locator(".question, .text").all_inner_texts() == [html, html]
     assert (page.locator("#log img, #log b").count(), page.title()) == (0, "Xihe")
 
 
 def test_history_is_sent_trimmed_to_fit_and_cleared(page, start):
-    puppet = Puppet("Yes.")
-    page.goto(start(load=puppet.load, max_seq_len=100).url)
+    scripted = ScriptedModel("Yes.")
+    page.goto(start(load=scripted.load, max_seq_len=100).url)
     for question in ("one", "two", "9" * 100, "three", "four", "five"):
         say(page, question)
     assert "context holds 100" in page.locator(".answer .error").inner_text()
-    assert "two<|im_end|>\n<|im_start|>assistant\nYes." in puppet.prompts[2]  # the refusal cost no history
-    assert "four" in puppet.prompts[-1] and "one" not in puppet.prompts[-1]
+    assert "two<|im_end|>\n<|im_start|>assistant\nYes." in scripted.prompts[2]  # the refusal cost no history
+    assert "four" in scripted.prompts[-1] and "one" not in scripted.prompts[-1]
     page.click("#clear")
     say(page, "six")
-    assert puppet.prompts[-1].count("user") == page.locator(".question").count() == 1
+    assert scripted.prompts[-1].count("user") == page.locator(".question").count() == 1
 
 
 def test_enter_does_not_send_while_composing_or_with_shift(page, server):
@@ -74,7 +74,7 @@ def test_enter_does_not_send_while_composing_or_with_shift(page, server):
 
 
 def test_stop_ends_the_answer_and_the_servers_work(page, start):
-    server = start(load=Puppet().load, max_seq_len=32768, max_new_tokens=30000)
+    server = start(load=ScriptedModel().load, max_seq_len=32768, max_new_tokens=30000)
     page.goto(server.url)
     say(page, "go on", wait=False)
     expect(page.locator(".text")).to_contain_text("aaa")

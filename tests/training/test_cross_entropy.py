@@ -11,9 +11,9 @@ from xihe.data.batch import Batch
 from xihe.store.weights import trained_weights
 from xihe.training import objective
 
-CHANCE = np.random.default_rng(0)
-BATCH = Batch.pack([(CHANCE.integers(0, 96, size), CHANCE.random(size) < 0.7) for size in (9, 30, 14)])
-WEIGHTS = torch.tensor(CHANCE.normal(size=len(BATCH.targets))).float()  # as in DPO, each token's differs
+RNG = np.random.default_rng(0)
+BATCH = Batch.pack([(RNG.integers(0, 96, size), RNG.random(size) < 0.7) for size in (9, 30, 14)])
+WEIGHTS = torch.tensor(RNG.normal(size=len(BATCH.targets))).float()  # as in DPO, each token's differs
 
 
 def plain_losses(model, batch):

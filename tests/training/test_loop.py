@@ -1,7 +1,9 @@
+import copy
 import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ from tests.support import (
     assert_same_weights,
     column,
     document_rows,
+    random_model,
     record,
     run,
     script,
@@ -25,10 +28,18 @@ from tests.support import (
 )
 from xihe.base import devices
 from xihe.base.errors import UserError
+from xihe.data.batch import Batch
+from xihe.inference.generate import generate
+from xihe.inference.sampling import Decoding
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.runs import read_metrics
 from xihe.training import loop
-from xihe.training.objective import next_token_loss
+from xihe.training.objective import Metric, next_token_loss
+from xihe.training.options import TrainOptions
+from xihe.training.parallel import Ranks
+from xihe.training.run import BestMetric
+from xihe.training.stage import Stage
+from xihe.training.updates import Plan, Update, UpdateSource
 
 
 def test_accumulation_changes_neither_rates_nor_logged_losses(tmp_path, documents):
@@ -144,7 +155,7 @@ def test_a_compiled_run_follows_the_plain_one(tmp_path, documents):
     compiled = train(tmp_path / "b", documents, max_steps=6, compile="on")
     assert (record(plain)["compiled"], record(compiled)["compiled"]) == (False, True)
     assert column(compiled, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
-    assert weights_of(compiled).keys() == weights_of(plain).keys()
+    assert_same_weights(compiled, plain, tolerance=2e-5)
 
 
 def test_a_missing_compiler_is_named(tmp_path, documents):
@@ -178,3 +189,41 @@ def test_later_stages_take_shape_and_tokenizer_from_the_folder(tmp_path, documen
     assert facts == [(False, 32, 1e6), (False, 64, 5e4), (True, 64, 5e4)]
     config = base.as_role("Instruct").load().config
     assert (config.use_moe, config.rope_theta, config.dropout) == (True, 5e4, 0)
+
+
+class Rollouts(UpdateSource):
+    """Not a data set: each update is the model's own continuation of one token, as the model is by then."""
+
+    def __init__(self, model, options, rewards):
+        self.model, self.rewards, self.plan, self.weights = model, rewards, Plan(8, options, Ranks()), []
+        counts = {"kind": "text", "samples": 8, "tokens": 32, "fingerprint": ""}
+        self.summary = {"train": counts, "validation": counts}
+
+    def updates(self, first_step):
+        for step in range(first_step, self.plan.steps + 1):
+            self.weights.append(copy.deepcopy(self.model.state_dict()))
+            (reply,) = generate(self.model, [[step]], Decoding(seed=step, max_new_tokens=step), [])
+            batch = Batch.pack([(np.array(reply.prompt + reply.tokens), np.arange(step + 1) > 0)])
+            yield Update(step, [batch], 1, 1, step)
+
+    def validate(self, model, objective):
+        step = len(self.weights)
+        return {"loss": 1 / step, "reward": self.rewards[step - 1]}
+
+    def hashes(self):
+        return np.arange(8, dtype="<u8")
+
+
+def test_fit_takes_any_source_of_updates_and_keeps_the_weights_that_the_stages_metric_prefers(tmp_path, tokenizer):
+    def objective(model, batch):
+        return next_token_loss(model, batch)._replace(metrics={"length": Metric(len(batch.targets), 1)})
+
+    model, options = random_model(), TrainOptions(data_path=[], max_steps=4, eval_interval=2, device="cpu")
+    source = Rollouts(model, options, rewards=[0, 0.9, 0, 0.2])
+    stage = Stage(Checkpoint(tmp_path, "Tiny", "RL"), tokenizer, best=BestMetric("reward", greater_is_better=True))
+    result = loop.fit(model, source, objective, options, stage)
+    assert (result.steps, result.best_step, result.metrics["val_reward"]) == (4, 2, 0.2)
+    assert column(stage.target, "length") == [1.5, 3.5]  # by its own count, not by the targets'
+    assert record(stage.target)["best_val_reward"] == 0.9
+    torch.testing.assert_close(weights_of(stage.target.as_role("RL-best")), source.weights[2], rtol=0, atol=0)
+    assert not torch.equal(source.weights[2]["norm.weight"], source.weights[1]["norm.weight"])

@@ -75,8 +75,9 @@ def assert_same_run(first, second, role="Base", name="Tiny"):
     one, other = (Checkpoint(folder, name, role) for folder in (first, second))
     expected, found = weights_of(one), weights_of(other)
     assert found.keys() == expected.keys()
-    for key, weight in expected.items():  # the mean, since Adam blows up the rounding in a gradient near zero
-        assert (found[key] - weight).abs().mean() < 1e-5, key
+    for key, weight in expected.items():  # Adam magnifies the rounding in a gradient near zero, so a few differ more
+        difference = (found[key] - weight).abs()
+        assert difference.mean() < 1e-5 and difference.max() < 2e-4, key
     rows = [[row | {"tokens_per_second": 0} for row in read_metrics(done.run_dir)] for done in (one, other)]
     assert len(rows[0]) > 1 and rows[1] == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in rows[0]]
     assert not list(other.run_dir.glob("optimizer-*"))

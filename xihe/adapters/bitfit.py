@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.adapters.projections import PROJECTIONS, Projection, Wrapper, per_row, wrap
+from xihe.adapters.projections import PROJECTIONS, AdaptedProjection, Projection, per_row, wrap
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
 
 
-class BiasedProjection(Wrapper):
+class BiasedProjection(AdaptedProjection):
     def __init__(self, base: Projection) -> None:
         super().__init__(base)
         self.bias = nn.Parameter(torch.zeros(*self.experts, self.out_features))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.adapters.projections import Projection, Wrapper, per_row, wrap
+from xihe.adapters.projections import AdaptedProjection, Projection, per_row, wrap
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
 
 
-class ScaledOutput(Wrapper):
+class ScaledOutput(AdaptedProjection):
     """For keys and values."""
 
     def __init__(self, base: Projection) -> None:
@@ -26,7 +26,7 @@ class ScaledOutput(Wrapper):
         return self.base.weight * self.scale[:, None]
 
 
-class ScaledInput(Wrapper):
+class ScaledInput(AdaptedProjection):
     """For what enters down_proj. Each expert has its own vector."""
 
     def __init__(self, base: Projection) -> None:

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xihe.adapters.adapter import Adapter
-from xihe.adapters.projections import PROJECTIONS, Projection, Wrapper, project, wrap
+from xihe.adapters.projections import PROJECTIONS, AdaptedProjection, Projection, project, wrap
 from xihe.base.errors import UserError
 from xihe.base.flags import Flags, option
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
 
 
-class LoRAProjection(Wrapper):
+class LoRAProjection(AdaptedProjection):
     """Each expert has its own A and B."""
 
     def __init__(self, base: Projection, rank: int, alpha: float, dropout: float) -> None:

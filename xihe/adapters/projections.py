@@ -39,7 +39,7 @@ def per_row(vector: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
     return vector.index_select(0, torch.searchsorted(ends, rows, right=True))
 
 
-class Wrapper(nn.Module):
+class AdaptedProjection(nn.Module):
     """A frozen projection, and what is trained around it."""
 
     def __init__(self, base: Projection) -> None:
@@ -66,7 +66,7 @@ def plain_weights(model: nn.Module, merge: bool) -> dict[str, Tensor]:
 
     `model` is left as it is, so asking twice cannot add an update twice.
     """
-    if isinstance(model, Wrapper):
+    if isinstance(model, AdaptedProjection):
         return {"weight": model.merged_weight() if merge else model.base.weight.detach()}
     if (weight := getattr(model, "weight", None)) is not None:
         return {"weight": weight.detach()}

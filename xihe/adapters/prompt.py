@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from xihe.adapters.virtual import VirtualTokens, WithVirtualTokens
+from xihe.adapters.adapter import VirtualTokens
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import KVCache, XiheForCausalLM
 
 
-class Prompted(WithVirtualTokens):
+class Prompted(XiheForCausalLM):
     """Callers see their own tokens only: the prompt has no logits, and uses none of the capacity that they ask for."""
 
     def __init__(self, base: XiheForCausalLM, first_tokens: Tensor) -> None:
-        super().__init__(base)
+        nn.Module.__init__(self)  # take over the base's layers instead of making new ones
+        self.config, self.gradient_checkpointing = base.config, base.gradient_checkpointing
+        for name, child in base.named_children():
+            self.add_module(name, child)
         self.embeddings = nn.Parameter(base.embed_tokens(first_tokens))  # [P, hidden]
 
     def prompt(self) -> Tensor:
@@ -24,28 +27,23 @@ class Prompted(WithVirtualTokens):
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return super().new_cache(rows, capacity + len(self.embeddings))
 
-    def hidden_states(
-        self,
-        input_ids: Tensor,
-        lengths: Sequence[int] | None = None,
-        *,
-        cache: KVCache | None = None,
-        at: Tensor | None = None,
+    def run_layers(
+        self, x: Tensor, lengths: Sequence[int] | None = None, cache: KVCache | None = None, at: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        shape, x = input_ids.shape, self.embed_tokens(input_ids.flatten())
+        shape, x = x.shape[:-1], x.flatten(0, -2)
         lengths = lengths or [shape[-1]] * (len(x) // shape[-1])
         # A row of a cache gets the prompt once, with its first tokens.
         filled = [0] * len(lengths) if cache is None else cache.filled
         added = [len(self.embeddings) if new and not old else 0 for new, old in zip(lengths, filled, strict=True)]
         if not any(added):
-            return self.run_layers(x.unflatten(0, shape), lengths, cache, at)
+            return super().run_layers(x.unflatten(0, shape), lengths, cache, at)
 
         # Each real token moves right by all the virtual ones before it.
         moved_to = torch.arange(len(x)) + torch.tensor(added).cumsum(0).repeat_interleave(torch.tensor(lengths))
         moved_to, prompt, samples = moved_to.to(x.device), self.prompt(), x.split(list(lengths))
         x = torch.cat([part for extra, sample in zip(added, samples, strict=True) for part in (prompt[:extra], sample)])
         lengths = [extra + length for extra, length in zip(added, lengths, strict=True)]
-        hidden, balance = self.run_layers(x, lengths, cache, moved_to if at is None else moved_to[at])
+        hidden, balance = super().run_layers(x, lengths, cache, moved_to if at is None else moved_to[at])
         return hidden.unflatten(0, shape) if at is None else hidden, balance
 
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xihe.adapters.adapter import VirtualTokens
 from xihe.adapters.prompt import Prompted
-from xihe.adapters.virtual import VirtualTokens
 from xihe.base.flags import option
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM

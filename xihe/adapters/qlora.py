@@ -66,20 +66,20 @@ class NF4Projection(nn.Module):
         return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        return _ProjectWithoutKeeping.apply(x, self, ends)
+        return _DequantizeAndProject.apply(x, self, ends)
 
 
-class _ProjectWithoutKeeping(torch.autograd.Function):
+class _DequantizeAndProject(torch.autograd.Function):
     """Autograd would hold every layer's full matrix until backward. This dequantises it a second time instead."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, layer: NF4Projection, ends: Tensor | None) -> Tensor:
-        context.layer, context.ends = layer, ends
+    def forward(ctx: Any, x: Tensor, layer: NF4Projection, ends: Tensor | None) -> Tensor:
+        ctx.layer, ctx.ends = layer, ends
         return project(x, layer.weight, ends)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return project(gradient.contiguous(), context.layer.weight.to(gradient.dtype).mT, context.ends), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return project(gradient.contiguous(), ctx.layer.weight.to(gradient.dtype).mT, ctx.ends), None, None
 
 
 @dataclass(kw_only=True)

@@ -58,7 +58,7 @@ def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> Non
     _use_utf8()
     try:
         options = parse(options_type, sys.argv[1:], sys.modules[main.__module__].__doc__)
-        if options.trains_on_cpu():
+        if options.tunes_allocator():
             keep_freed_memory()
         main(options)
     except BrokenPipeError:  # the reader has seen enough, as `head` does

@@ -39,8 +39,8 @@ class Flags:
                 if value is not None and not _BOUNDS[bound](value, limit):
                     raise UserError(f"{self.spell(flag.name)} must be {bound.replace('_', ' ')} {limit}, not {value}")
 
-    def trains_on_cpu(self) -> bool:
-        """If so, the command line tunes the allocator first."""
+    def tunes_allocator(self) -> bool:
+        """Whether the command line should call keep_freed_memory first. It pays where a CPU trains."""
         return False
 
 

@@ -1,21 +1,48 @@
-"""Write a Hugging Face folder, which appears only once it has been verified."""
+"""Write an export's folder, which appears only once it has been verified, and overwrites nothing."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from xihe import ROOT
-from xihe.base.files import write_json, write_text
-from xihe.convert.card import model_card
-from xihe.convert.destination import export_draft
+from xihe.base.console import log
+from xihe.base.errors import UserError
+from xihe.base.files import atomic_folder, write_json, write_text
+from xihe.convert.card import CARD_MARK, model_card
 from xihe.convert.peft_lora import UnmergedLoRA
 from xihe.convert.shells import Shell, choose_shell, shell_config, shell_tensors, write_safetensors
 from xihe.convert.tokenizer import end_token_id, write_tokenizer
 from xihe.convert.verify import Agreement, verify
 from xihe.model import XiheForCausalLM
+from xihe.store.artifact import new_replaced_folder
 from xihe.store.find import Saved
+
+
+def _holds_an_export(folder: Path, save_dir: Path) -> bool:
+    """False if `folder` is free. Anything else in the way is refused."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return False
+    card = folder / "README.md"
+    if not (card.is_file() and CARD_MARK.encode() in card.read_bytes()):
+        raise UserError(f"{folder} holds something other than an export. Name a new or empty folder")
+    if save_dir.resolve().is_relative_to(folder):
+        raise UserError(f"{folder} holds the --save_dir. Name a new or empty folder")
+    return True
+
+
+@contextmanager
+def export_draft(folder: Path, save_dir: Path) -> Iterator[Path]:
+    """A folder to fill and check. Only if that succeeds does it become `folder`, and an earlier export move aside."""
+    folder = folder.resolve()
+    replacing = _holds_an_export(folder, save_dir)
+    with atomic_folder(folder) as draft:
+        yield draft
+        if replacing:
+            log(f"Moved the earlier export to {shutil.move(folder, new_replaced_folder(save_dir))}")
 
 
 def export(

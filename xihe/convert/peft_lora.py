@@ -13,7 +13,7 @@ from xihe.convert.shells import empty_shared_experts, one_tensor_per_expert, wri
 from xihe.convert.verify import compare_logits, reload
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
-from xihe.store.peft_notes import base_fingerprint, write_notes
+from xihe.store.peft_metadata import base_fingerprint, write_peft_metadata
 from xihe.store.weights import trained_weights
 
 SUBFOLDER = "adapter"  # beside config.json, transformers would load it unasked
@@ -48,7 +48,7 @@ class UnmergedLoRA:
             "bias": "none",
         }
         write_json(draft / SUBFOLDER / "adapter_config.json", settings)
-        write_notes(draft / SUBFOLDER, {"base_fingerprint": base_fingerprint(draft)})
+        write_peft_metadata(draft / SUBFOLDER, {"base_fingerprint": base_fingerprint(draft)})
         write_safetensors(self._tensors(), draft / SUBFOLDER / "adapter_model.safetensors")
 
     def verify(self, draft: Path, base: XiheForCausalLM, tokenizer: Tokenizer, context: int) -> float:

@@ -28,13 +28,13 @@ class Journal:
         return locked(self.path.with_name(f".{self.path.name}.lock"), self.path)
 
     def read_notes(self, rows: "Journal") -> Iterator[dict[str, Any]]:
-        """Removing the data file is how the user starts afresh."""
+        """Removing the data file is how the user starts over."""
         if not rows.path.exists():
             self.path.unlink(missing_ok=True)
         return self.read()
 
     def read(self) -> Iterator[dict[str, Any]]:
-        """The rows so far. Read them before appending: that also mends a last line that a kill cut short."""
+        """The rows so far. Read them before appending: that also repairs a last line that a kill cut short."""
         if not self.path.exists():
             return
         opening, whole = self._line({}).removesuffix(b"}\n"), 0
@@ -46,9 +46,7 @@ class Journal:
                     if not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
                         file.truncate(whole)
                         return
-                    raise UserError(
-                        f"{self.path}, line {number}: not a JSON row. Mend it, or name a new file"
-                    ) from None
+                    raise UserError(f"{self.path}, line {number}: not a JSON row. Fix it, or name a new file") from None
                 if row is not None:
                     if not (isinstance(row, dict) and row.items() >= self.mark.items()):
                         wanted = json.dumps(self.mark, ensure_ascii=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from xihe.data.chatml import answer_text
 from xihe.data.messages import Message, build_chat, read_messages, reasoning_of
-from xihe.data.records import BadRow, Chat, Document, Pair, Record
+from xihe.data.records import BadRow, Chat, Document, Pair, Record, Turn
 from xihe.data.values import as_json, as_text, named
 
 _LISTS = ("conversations", "messages", "conversation")
@@ -125,3 +125,24 @@ def _pair(row: dict[str, Any]) -> Pair:
     if chosen.turns[:-1] != rejected.turns[:-1]:
         raise BadRow("the two sides differ before their last answer, so they do not answer the same question")
     return Pair(chosen, rejected)
+
+
+PROMPT_LAYOUTS = [("prompt",), ("question",), ("instruction",), ("query",), ("问题",)]
+
+
+def parse_prompts(value: Any, by_line: bool) -> list[Chat]:
+    """A chat or a pair up to its last answer, which may be missing. Or a text, or each of its lines."""
+    try:
+        record = parse_record(value)
+    except BadRow as error:
+        try:
+            record = parse_record(named(value) | {"answer": "to come"})
+        except BadRow:
+            raise error from None
+    if isinstance(record, Document):
+        texts = map(str.strip, record.text.splitlines()) if by_line else [record.text]
+        return [Chat((Turn("user", text),)) for text in texts if text.strip()]
+    turns = record.parts[0].turns
+    return [
+        Chat(turns[: max(at for at, turn in enumerate(turns) if turn.role == "assistant")], record.parts[0].uses_tools)
+    ]

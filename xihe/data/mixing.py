@@ -37,9 +37,9 @@ def weighted_sources(paths: Sequence[str], typed: str) -> list[Source]:
 def mix(sources: Sequence[Source], file_of: np.ndarray, targets: np.ndarray, seed: int) -> np.ndarray:
     """The samples of one epoch. A weight of 2.5 takes all of a source twice, and a random half of it once more."""
     source_of = np.repeat(np.arange(len(sources)), [source.files for source in sources])[file_of]
-    chance, parts = np.random.default_rng(seed), []
+    rng, parts = np.random.default_rng(seed), []
     for index, source in enumerate(sources):
-        own = chance.permutation(np.flatnonzero(source_of == index))
+        own = rng.permutation(np.flatnonzero(source_of == index))
         parts.append(np.resize(own, max(round(len(own) * source.weight), min(len(own), 1))))
     total = sum(targets[part].sum(dtype=np.int64) for part in parts)
     for source, part in zip(sources, parts, strict=True):

@@ -27,7 +27,7 @@ class Skipped:
 
 
 def bad_row_error(path: Path, problem: str) -> UserError:
-    return UserError(f"{path}, {problem}\nMend the row, or pass --skip_bad_rows to leave such rows out.")
+    return UserError(f"{path}, {problem}\nFix the row, or pass --skip_bad_rows to leave such rows out.")
 
 
 def read_records(

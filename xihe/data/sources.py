@@ -9,7 +9,7 @@ from xihe.base.errors import UserError
 from xihe.data.formats import UnknownColumns, format_of, read_rows
 
 # Nobody's writing: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
-_LITTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+_SYSTEM_FILES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def named_paths(typed: Sequence[str]) -> list[Path]:
@@ -40,7 +40,7 @@ def visible_files(folder: Path) -> list[Path]:
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(folder.resolve())  # links are followed, and may form a loop
     try:
-        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith(_LITTER))
+        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith(_SYSTEM_FILES))
     except OSError as error:
         log(f"Skipped the folder {folder}: {error.strerror}")
         return

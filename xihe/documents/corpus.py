@@ -1,18 +1,55 @@
 """From files and folders to de-duplicated chunks."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from xihe.base.console import log, progress_bar
 from xihe.base.errors import UserError
+from xihe.base.flags import Flags, option
+from xihe.data.sources import visible_files
 from xihe.documents.chunking import split_text
-from xihe.documents.find import find_documents
 from xihe.documents.formats import SUFFIXES, Reading, read_document
-from xihe.documents.options import DocumentOptions
 from xihe.documents.workers import map_in_processes
+
+
+@dataclass(kw_only=True)
+class DocumentOptions(Flags):
+    chunk_size: int = option(512, "most characters (not tokens) in a chunk", at_least=2)
+    min_len: int = option(20, "characters: a shorter tail joins other text, a shorter file is dropped", at_least=0)
+    ocr_engine: Literal["rapidocr", "easyocr"] = option("rapidocr", "reads images, and scanned or garbled pages")
+    keep_near_duplicates: bool = option(False, "remove exact duplicates only")
+    read_workers: int | None = option(None, "files read at once (default: one a core, up to 8)", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chunk_size < 2 * self.min_len:  # or a text just over one chunk could not be cut in two
+            raise UserError(f"--chunk_size {self.chunk_size} must be at least twice --min_len {self.min_len}")
+
+
+class File(NamedTuple):
+    path: Path
+    source: str  # relative to the folder that was named
+
+
+def find_documents(paths: Sequence[str | Path], ignore: Path | None = None) -> list[File]:
+    files: dict[str, File] = {}  # by real path, so that a file named twice is read once
+    for given in paths:
+        path = Path(given).expanduser()
+        if given == "" or not path.exists():
+            raise UserError(f"{given or repr('')}: no such file or folder (looked from {Path.cwd()})")
+        root, found = (path, visible_files(path)) if path.is_dir() else (path.parent, [path])
+        for file in found:
+            # A name unzipped in another encoding is not valid Unicode, and the rows must be.
+            source = os.fsencode(file.relative_to(root).as_posix()).decode(errors="backslashreplace")
+            files.setdefault(os.path.realpath(file), File(file, source))
+    if ignore:
+        files.pop(os.path.realpath(ignore), None)
+    return list(files.values())
+
 
 _CRASHED = Reading(problem="its reader crashed or ran out of memory")
 

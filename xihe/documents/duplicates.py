@@ -10,7 +10,7 @@ from datasketch import MinHash, MinHashLSH
 _SHINGLE = 5  # characters, because Chinese has no spaces to find words by
 _SIMILAR = 0.9  # the share of their shingles that near duplicates have in common
 _BANDS, _ROWS = 8, 6  # proposes 99.8% of the pairs that are so similar
-_CROWD = 32
+_MAX_CANDIDATES = 32
 _NUMBER = re.compile(r"\d+|[〇零一二两三四五六七八九十百千万亿]{2,}")
 
 
@@ -39,7 +39,9 @@ class Duplicates:
             # MinHash only estimates, and nothing is deleted on an estimate.
             if any(len(shingles & other) >= _SIMILAR * len(shingles | other) for other in map(_shingles, candidates)):
                 return "near"
-            if len(candidates) < _CROWD:  # a crowd shares a template; comparing all its pairs would take squared time
+            if (
+                len(candidates) < _MAX_CANDIDATES
+            ):  # a crowd shares a template; comparing all its pairs would take squared time
                 self._index.insert(text, sketch)
         self._seen.add(text)
         return None

@@ -39,8 +39,8 @@ def read_document(path: Path, ocr_engine: str) -> Reading:
 def _extract(path: Path, ocr_engine: str, note: Callable[[str], None]) -> str:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        mend = ". Save it as .docx" if suffix in (".doc", ".rtf", ".odt", ".wps") else ""
-        raise Unreadable(f"{suffix or 'a name without a suffix'} is not a supported type{mend}")
+        fix = ". Save it as .docx" if suffix in (".doc", ".rtf", ".odt", ".wps") else ""
+        raise Unreadable(f"{suffix or 'a name without a suffix'} is not a supported type{fix}")
     if not (size := path.stat().st_size):
         raise Unreadable("it is empty")
     require_within(size, MAX_FILE_BYTES, "bytes")
@@ -60,6 +60,6 @@ def _extract(path: Path, ocr_engine: str, note: Callable[[str], None]) -> str:
         from xihe.documents.pdf import read_pdf
 
         return read_pdf(path, ocr_engine, note)
-    from xihe.documents.images import read_image
+    from xihe.documents.ocr import read_image
 
     return read_image(path, ocr_engine, note)

@@ -6,7 +6,7 @@ MAX_PIXELS = 80_000_000  # an A4 page at 600 dpi has 35 million
 
 
 class Unreadable(Exception):
-    """A file, or one page of it, is left out. The message gives the cause and, where there is one, the mend."""
+    """A file, or one page of it, is left out. The message gives the cause and, where there is one, the fix."""
 
 
 def require_within(amount: int, limit: int, unit: str) -> None:

@@ -1,15 +1,18 @@
-"""Read the text in a picture."""
+"""Read the text in a picture: an image file, or a PDF's rendered page."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from xihe.base.errors import UserError
-from xihe.documents.limits import Unreadable
+from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
+from xihe.documents.pages import join_pages
 from xihe.documents.reading_order import Box, lines_in_order
 
 WORKING_PIXELS = 3_000_000  # about 180 dpi on A4. More is slower and no more exact.
@@ -78,3 +81,31 @@ def _confidence(boxes: list[Box]) -> float:
     """A line that runs down the page counts for nothing: it may be read well, but its neighbours come out of order."""
     level = [box for box in boxes if len(box.text) < 3 or box.right - box.left > box.height]
     return sum(box.confidence * len(box.text) for box in level) / max(sum(len(box.text) for box in boxes), 1)
+
+
+def read_image(path: Path, engine: str, note: Callable[[str], None]) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # ours is lower
+            image = Image.open(path)
+    except Image.DecompressionBombError:
+        raise Unreadable(f"too large: the limit is {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise Unreadable("it is damaged, or not an image") from None
+    with image:
+        if image.format != "TIFF":  # other formats' further frames are previews or animation
+            return join_pages([_read_frame(image, engine)])
+        pages = []
+        for number, frame in enumerate(ImageSequence.Iterator(image), 1):
+            try:
+                pages.append(_read_frame(frame, engine))
+            except Unreadable as error:
+                note(f"page {number} is left out: {error}")
+        return join_pages(pages)
+
+
+def _read_frame(frame: Image.Image, engine: str) -> str:
+    require_within(frame.width * frame.height, MAX_PIXELS, "pixels")  # known from the header, before decoding
+    upright = ImageOps.exif_transpose(frame).convert("RGBA")
+    paper = Image.new("RGB", upright.size, "white")  # without it, transparent parts turn as black as the letters
+    paper.paste(upright, mask=upright)
+    return recognize(paper, engine)

@@ -1,6 +1,7 @@
-"""Rejoin the lines that a page's width broke, and leave alone the breaks that the writer meant."""
+"""Lay text out in lines: rejoin those that a page's width broke, keep the writer's own, and write a table's rows."""
 
 import re
+from collections.abc import Iterable
 
 from xihe.data.characters import WIDE, width
 from xihe.documents.chunking import SENTENCE_END
@@ -77,3 +78,12 @@ def close_gaps(text: str) -> str:
         re.sub(gap, "", line) if re.search(f"[，。；！？]|：$|{spaced_out}", line) else line
         for line in text.split("\n")
     )
+
+
+_LONGEST_CELL = 300  # a longer one is a page laid out with a table, and keeps its paragraphs
+
+
+def table_row(cells: Iterable[str]) -> str:
+    """Empty cells keep their place, so that values stay under their headings. A nested table keeps its rows."""
+    texts = [cell.strip() if len(cell) > _LONGEST_CELL or " | " in cell else " ".join(cell.split()) for cell in cells]
+    return " | ".join(texts).strip() if any(texts) else ""

@@ -9,8 +9,7 @@ from bs4 import BeautifulSoup, NavigableString, Tag, UnusualUsageWarning
 from bs4.element import PageElement, PreformattedString
 
 from xihe.documents.plain import decode
-from xihe.documents.reflow import space_between
-from xihe.documents.tables import table_row
+from xihe.documents.reflow import space_between, table_row
 
 _UNSEEN = {"title", "script", "style", "noscript", "template", "svg", "iframe", "select", "button", "rt", "rp", "nav"}
 _BLOCK = re.compile(
@@ -31,7 +30,7 @@ def read_html(path: Path) -> str:
     return "\n".join(line for line in lines if line)
 
 
-def _is_furniture(tag: Tag) -> bool:
+def _is_boilerplate(tag: Tag) -> bool:
     if tag.name in _UNSEEN or tag.has_attr("hidden") or tag.get("role") in ("navigation", "banner", "contentinfo"):
         return True
     if tag.name == "footer" and not tag.find_parent(["article", "main", "blockquote"]):
@@ -42,7 +41,7 @@ def _is_furniture(tag: Tag) -> bool:
 def _text(node: PageElement, parts: list[str]) -> str:
     if isinstance(node, NavigableString):
         return "" if isinstance(node, PreformattedString) else _collapse(node)  # comments and the doctype
-    if not isinstance(node, Tag) or _is_furniture(node):
+    if not isinstance(node, Tag) or _is_boilerplate(node):
         return ""
     if node.name == "pre":
         pieces = ("\n" if getattr(item, "name", None) == "br" else item for item in node.descendants)

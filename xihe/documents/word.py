@@ -13,7 +13,7 @@ from lxml.etree import QName, _Element
 from xihe.documents.equations import latex
 from xihe.documents.limits import MAX_UNPACKED_BYTES, Unreadable, require_within
 from xihe.documents.numbering import Numbering, value
-from xihe.documents.tables import table_row
+from xihe.documents.reflow import table_row
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # the container of .doc files, and of any Office file with a password
 # Formatting, deleted and moved text, pronunciation guides, and the second copy of a text box kept for old Words.

@@ -6,7 +6,7 @@ from statistics import fmean
 from xihe.base.console import progress_bar
 from xihe.data.batch import in_batches
 from xihe.data.formats import format_of
-from xihe.data.prompts import PROMPT_LAYOUTS, parse_prompts
+from xihe.data.layouts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.records import Chat
 from xihe.evaluation.task import Entry, Scores, Task, count_fitting, read_entry
 from xihe.inference.generate import Reply, generate

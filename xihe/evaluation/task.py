@@ -80,7 +80,7 @@ def loss_scores(loss: float, tokens: int, size: int) -> Scores:
 
 def chance_scores(accuracy: float, count: int, chance: float) -> Scores:
     """What a guess scores, and Wilson's 95% interval, which unlike the normal one holds for few samples."""
-    pull = 1.959964**2 / count
-    centre = (accuracy + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4) / (1 + pull)
-    return {"chance": chance, "accuracy_interval": [max(0.0, centre - reach), min(1.0, centre + reach)]}
+    z2_over_n = 1.959964**2 / count
+    centre = (accuracy + z2_over_n / 2) / (1 + z2_over_n)
+    half_width = math.sqrt(z2_over_n * accuracy * (1 - accuracy) + z2_over_n**2 / 4) / (1 + z2_over_n)
+    return {"chance": chance, "accuracy_interval": [max(0.0, centre - half_width), min(1.0, centre + half_width)]}

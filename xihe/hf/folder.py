@@ -12,7 +12,7 @@ from transformers.utils import cached_file, has_file
 
 from xihe.base.files import atomic_write, read_json, write_json, write_text
 from xihe.store.artifact import BEST, Artifact
-from xihe.store.peft_notes import write_notes
+from xihe.store.peft_metadata import write_peft_metadata
 
 _COMPANIONS = (
     "generation_config.json",
@@ -51,7 +51,7 @@ class PeftFolder(_Folder):
     """out/peft/<model>-PEFT-<name>/"""
 
     def write(self, path: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
-        write_notes(path, description)
+        write_peft_metadata(path, description)
         self._save(path, "adapter_*", save_embedding_layers=False)
 
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import torch
 
+from xihe.adapters.adapter import VIRTUAL_TOKEN_TEXT, VirtualTokenSettings
 from xihe.adapters.lora import LoRASettings
 from xihe.adapters.projections import PROJECTIONS
-from xihe.adapters.virtual import OPENING, VirtualTokenSettings
 from xihe.base.errors import UserError
 from xihe.base.flags import option
 
@@ -52,7 +52,7 @@ def _config(model: Any, options: MethodOptions, model_path: str) -> Any:
             norms = [name for name, kind in names.items() if kind.endswith("Norm")]
             return peft.LNTuningConfig(task_type="CAUSAL_LM", target_modules=norms)
         case "prompt":
-            text = {"prompt_tuning_init_text": OPENING, "tokenizer_name_or_path": model_path}
+            text = {"prompt_tuning_init_text": VIRTUAL_TOKEN_TEXT, "tokenizer_name_or_path": model_path}
             return peft.PromptTuningConfig(prompt_tuning_init="TEXT", **text, **virtual)
         case "p_tuning":
             return peft.PromptEncoderConfig(encoder_hidden_size=128, **virtual)
@@ -75,7 +75,7 @@ def adapt(model: Any, tokenizer: Any, options: MethodOptions, model_path: str) -
     ):  # from the keys and values of real text: random ones would first derail the model
         count = options.num_virtual_tokens
         peft.initialize_kv_prefix_from_text(
-            model, tokenizer, text=OPENING * count, use_chat_template=False, max_length=count
+            model, tokenizer, text=VIRTUAL_TOKEN_TEXT * count, use_chat_template=False, max_length=count
         )
     for weight in model.parameters():
         if weight.requires_grad:  # half precision would round small updates away

@@ -18,7 +18,7 @@ from xihe.base.files import read_json
 from xihe.hf.template import TemplateTokenizer
 from xihe.hf.wrapper import HFModel
 from xihe.objectives.distillation import Teacher
-from xihe.store.peft_notes import base_fingerprint, read_notes
+from xihe.store.peft_metadata import base_fingerprint, read_peft_metadata
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -92,8 +92,8 @@ def load_for_inference(name: str, adapter: Path | None, device: torch.device) ->
     """`name` is a model, or an adapter's folder, which names its base."""
     if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise UserError(f"{adapter} is not a peft adapter's folder. A .pth adapter goes with --save_dir instead")
-    notes = read_notes(adapter or Path(name))
-    wanted = notes.get("base_fingerprint")
+    metadata = read_peft_metadata(adapter or Path(name))
+    wanted = metadata.get("base_fingerprint")
     if adapter is None and (Path(name) / ADAPTER_CONFIG).exists():
         adapter, name = Path(name), _base_of(Path(name), wanted)
     elif adapter is None and (Path(name) / "adapter" / ADAPTER_CONFIG).exists():
@@ -104,7 +104,7 @@ def load_for_inference(name: str, adapter: Path | None, device: torch.device) ->
             f"(see out/replaced/).\nUse: --model_path THE_RIGHT_BASE --adapter_path {adapter}"
         )
     tokenizer = load_tokenizer(name)
-    model = load_model(name, device, choose_dtype("auto", device), notes.get("four_bit", False))
+    model = load_model(name, device, choose_dtype("auto", device), metadata.get("four_bit", False))
     if adapter:
         from peft import PeftModel
 

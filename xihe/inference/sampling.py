@@ -38,7 +38,7 @@ class GreedyByDefault(Decoding):
             setattr(self, name, getattr(Decoding, name))
 
 
-def shape_logits(logits: Tensor, context: Sequence[int], decoding: Decoding) -> Tensor:
+def process_logits(logits: Tensor, context: Sequence[int], decoding: Decoding) -> Tensor:
     """Apply the penalty, then for sampling the temperature, top-k and top-p, in transformers' order. [vocabulary]"""
     if decoding.repetition_penalty != 1:
         seen, penalty = torch.tensor(context).unique(), decoding.repetition_penalty
@@ -72,7 +72,7 @@ class Sampler:
             self.generator.manual_seed(decoding.seed)
 
     def __call__(self, logits: Tensor, context: Sequence[int]) -> int:
-        logits = shape_logits(logits, context, self.decoding)
+        logits = process_logits(logits, context, self.decoding)
         if is_greedy(self.decoding):
             return int(logits.argmax())
         return int(torch.multinomial(logits.softmax(dim=0), 1, generator=self.generator))

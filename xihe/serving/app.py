@@ -13,13 +13,12 @@ from starlette.requests import ClientDisconnect
 from xihe.base.errors import UserError
 from xihe.inference.generate import Row
 from xihe.serving.access import check_access
-from xihe.serving.answer import Answer
-from xihe.serving.asking import Asking, ChatAsking, TextAsking
-from xihe.serving.catalog import Catalog, Served
+from xihe.serving.catalog import Catalog, ServedModel
 from xihe.serving.engine import Engine, Job, Token, as_api_error
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
-from xihe.serving.replying import Completion, encode
+from xihe.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
+from xihe.serving.responses import Answer, Completion, encode
 
 PAGE = Path(__file__).with_name("page")
 PAGE_FILES = {"/": ("chat.html", "html"), "/chat.css": ("chat.css", "css"), "/chat.js": ("chat.js", "javascript")}
@@ -50,7 +49,7 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def decode(engine: Engine, served: Served, row: Row, answer: Answer, request: Request) -> AsyncIterator[str]:
+async def decode(engine: Engine, served: ServedModel, row: Row, answer: Answer, request: Request) -> AsyncIterator[str]:
     """Each token's text. The work ends with the answer, or as soon as the client leaves."""
     loop = asyncio.get_running_loop()
     events: asyncio.Queue[Token | ApiError] = asyncio.Queue()
@@ -73,7 +72,7 @@ async def decode(engine: Engine, served: Served, row: Row, answer: Answer, reque
         watcher.cancel()
 
 
-def describe(name: str, served: Served) -> dict[str, Any]:
+def describe(name: str, served: ServedModel) -> dict[str, Any]:
     standard = {"id": name, "object": "model", "created": served.created, "owned_by": "xihe"}
     return standard | {"root": served.name, "max_model_len": served.context, "chat": served.chat}
 
@@ -86,19 +85,19 @@ def create_app(catalog: Catalog, engine: Engine, options: ServingOptions, key: s
     async def guard(request: Request) -> None:
         check_access(request.headers, key)
 
-    def prepare(kind: type[Asking], body: bytes) -> tuple[Asking, Served, Row]:
-        asking = kind.read(body)
-        served = catalog.find(asking.model)
-        return asking, served, asking.row_for(served, options)
+    def prepare(kind: type[GenerationRequest], body: bytes) -> tuple[GenerationRequest, ServedModel, Row]:
+        params = kind.read(body)
+        served = catalog.find(params.model)
+        return params, served, params.row_for(served, options)
 
-    async def complete(kind: type[Asking], request: Request) -> Response:
+    async def complete(kind: type[GenerationRequest], request: Request) -> Response:
         body = await read_body(request, options.max_request_bytes)
-        asking, served, row = await asyncio.to_thread(prepare, kind, body)  # a long text must not hold up the streams
-        answer = Answer(served.tokenizer, asking.stop, asking.tool_names())
-        completion = Completion(asking, served.name, len(row.reply.prompt), answer)
+        params, served, row = await asyncio.to_thread(prepare, kind, body)  # a long text must not hold up the streams
+        answer = Answer(served.tokenizer, params.stop, params.tool_names())
+        completion = Completion(params, served.name, len(row.reply.prompt), answer)
         pieces = decode(engine, served, row, answer, request)
-        if not asking.stream:
-            return as_response(await completion.whole(pieces))
+        if not params.stream:
+            return as_response(await completion.response(pieces))
         first = await anext(pieces)  # until then, a full queue or a damaged model can still set the status
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(completion.events(first, pieces), headers=headers, media_type="text/event-stream")
@@ -115,11 +114,11 @@ def create_app(catalog: Catalog, engine: Engine, options: ServingOptions, key: s
 
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await complete(ChatAsking, request)
+        return await complete(ChatRequest, request)
 
     @api.post("/completions")
     async def completions(request: Request) -> Response:
-        return await complete(TextAsking, request)
+        return await complete(CompletionRequest, request)
 
     def page(request: Request) -> Response:
         """Open to all: it holds nothing about the models, and is where the key is typed."""

@@ -25,7 +25,7 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
     return None
 
 
-class Served:
+class ServedModel:
     """One version of a role or an adapter. It holds no base weights."""
 
     def __init__(self, find: Callable[[], Saved], path: Path, context: int | None) -> None:
@@ -54,10 +54,10 @@ class Catalog:
             newest = max(configs, key=lambda name: configs[name].stat().st_mtime, default=None)
             options = replace(options, model_name=newest)
         self._default = options.find()
-        self._opened: dict[str, Served] = {}
+        self._opened: dict[str, ServedModel] = {}
         self._lock = Lock()
 
-    def _scan(self) -> dict[str, Callable[[], Served]]:
+    def _scan(self) -> dict[str, Callable[[], ServedModel]]:
         """A client's name for a model is only ever looked up here, and never made into a path."""
         folder, default = self._folder, self._default
         finders: dict[str, tuple[Callable[[], Saved], Path]]
@@ -65,9 +65,9 @@ class Catalog:
         if isinstance(default, StoredAdapter):  # it may lie elsewhere, or its base have another name
             path, base = default.weights_path, default.base
             finders[default.label] = (partial(StoredAdapter, path, folder, base.name, base.role), path)
-        return {name: partial(Served, find, path, self._context) for name, (find, path) in finders.items()}
+        return {name: partial(ServedModel, find, path, self._context) for name, (find, path) in finders.items()}
 
-    def find(self, name: str) -> Served:
+    def find(self, name: str) -> ServedModel:
         """The same object for as long as the files stay the same."""
         name = self._default.label if name == DEFAULT else name
         with self._lock:
@@ -79,7 +79,7 @@ class Catalog:
                 self._opened[name] = found[name]()
             return self._opened[name]
 
-    def listing(self) -> dict[str, Served]:
+    def listing(self) -> dict[str, ServedModel]:
         """The default comes first. A file that cannot be opened is left out, and tells why when asked for by name."""
         usable = {}
         for name in [DEFAULT, *self._scan()]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.inference.generate import CausalLM, Row, RunningBatch
-from xihe.serving.catalog import Served
+from xihe.serving.catalog import ServedModel
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
 
@@ -21,7 +21,7 @@ class Token(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    served: Served
+    served: ServedModel
     row: Row
     report: Callable[[Token | ApiError], object]  # called on the engine's thread
 
@@ -36,13 +36,13 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 class Engine:
-    def __init__(self, load: Callable[[Served], CausalLM], limits: ServingOptions) -> None:
+    def __init__(self, load: Callable[[ServedModel], CausalLM], limits: ServingOptions) -> None:
         self._load, self._limits = load, limits
         self._changed = Condition()  # guards the next two, which other threads touch
         self._jobs: list[Job] = []  # waiting or running, oldest first
         self._closed = False
         self._running: list[Job] = []
-        self._batches: dict[Served, RunningBatch] = {}  # the models in memory, least recently asked for first
+        self._batches: dict[ServedModel, RunningBatch] = {}  # the models in memory, least recently asked for first
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -53,13 +53,13 @@ class Engine:
             self._jobs.append(job)
             self._changed.notify()
 
-    def withdraw(self, job: Job, last_word: Token | ApiError | None = None) -> None:
+    def withdraw(self, job: Job, final_event: Token | ApiError | None = None) -> None:
         """Its place in the queue is free at once, and its row before the next pass."""
         with self._changed:
             if job in self._jobs:
                 self._jobs.remove(job)
-                if last_word:
-                    job.report(last_word)
+                if final_event:
+                    job.report(final_event)
 
     def close(self) -> None:
         with self._changed:
@@ -70,11 +70,11 @@ class Engine:
 
     def run(self) -> None:
         while not self._closed:
-            self.turn()
+            self.step()
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._running or self._closed)
 
-    def turn(self) -> None:
+    def step(self) -> None:
         """Let waiting jobs in, then add a token to every running one."""
         with self._changed:
             waiting = [job for job in self._jobs if job not in self._running]
@@ -91,7 +91,7 @@ class Engine:
                 except Exception as error:
                     self._fail(jobs, error)
 
-    def batch_for(self, served: Served) -> RunningBatch | None:
+    def batch_for(self, served: ServedModel) -> RunningBatch | None:
         """Load the model if need be. None while the memory is taken by models that are at work."""
         if served in self._batches:
             self._batches[served] = self._batches.pop(served)
@@ -99,7 +99,7 @@ class Engine:
         if len(self._batches) >= self._limits.max_models:
             if not (idle := [other for other, batch in self._batches.items() if not batch.rows]):
                 return None
-            del self._batches[min(idle, key=Served.is_current)]  # an outdated one, or else the first
+            del self._batches[min(idle, key=ServedModel.is_current)]  # an outdated one, or else the first
         model = self._load(served)
         if not served.is_current():  # the prompt may have been made with another tokenizer
             raise ApiError(503, f"{served.name} was replaced just now. Send the request again")

@@ -10,7 +10,7 @@ import uvicorn
 from xihe.base.errors import UserError
 from xihe.inference.generate import CausalLM
 from xihe.serving.app import create_app
-from xihe.serving.catalog import DEFAULT, Catalog, Served
+from xihe.serving.catalog import DEFAULT, Catalog, ServedModel
 from xihe.serving.engine import Engine
 from xihe.serving.options import ServingOptions
 
@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, options: ServingOptions, key: str | None, load: Callable[[Served], CausalLM]) -> None:
+    def __init__(self, options: ServingOptions, key: str | None, load: Callable[[ServedModel], CausalLM]) -> None:
         """Whatever is wrong with the default model or the address is raised here, before any request."""
         catalog, self.engine = Catalog(options), Engine(load, options)
         self.default = catalog.find(DEFAULT)

@@ -114,20 +114,18 @@ def facts(wording: Wording) -> list[dict[str, str]]:
 
 def write_starter_data(folder: Path) -> tuple[Path, Path, Path]:
     """Write documents, chats and questions in unseen phrasings, and return their three files."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     documents, chats, questions = [], [], []
     for wording, gap in ((ENGLISH, " "), (CHINESE, "")):
         known = facts(wording)
         for _ in range(400):
-            sentences = [chance.choice(wording.statements).format_map(fact) for fact in chance.sample(known, 5)]
+            sentences = [rng.choice(wording.statements).format_map(fact) for fact in rng.sample(known, 5)]
             documents.append({"text": gap.join(sentences), "source": SOURCE})
         for fact in known:
             answer = wording.answer.format_map(fact)
             # Varied small talk around a question teaches the model to look for the two words that matter.
             for question in wording.questions * 5:
-                before, after = (
-                    chance.choice(["", chance.choice(talk)]) for talk in (wording.openers, wording.closers)
-                )
+                before, after = (rng.choice(["", rng.choice(talk)]) for talk in (wording.openers, wording.closers))
                 chats.append(as_messages(before + question.format_map(fact) + after, answer))
             questions += [as_messages(question.format_map(fact), answer) for question in wording.unseen_questions]
     paths = folder / "documents.jsonl", folder / "chats.jsonl", folder / "unseen_questions.jsonl"

@@ -139,7 +139,7 @@ class Artifact(ABC):
     def _lock(self) -> AbstractContextManager[None]:
         return locked(self.run_dir.with_name(f".{self.label}.lock"), self.weights_path)
 
-    def begin_afresh(self, description: Any) -> None:
+    def start_over(self, description: Any) -> None:
         """Make room for a new run's record. An earlier result stays in place, and usable, until `set_aside`."""
         if self.run_dir.exists() and (self.weights_path.exists() or self.resume_path.exists()):
             self.run_dir.rename(self._earlier_run_dir)
@@ -147,7 +147,7 @@ class Artifact(ABC):
         self.run_dir.mkdir(parents=True)
 
     def _restore_run_dir(self) -> None:
-        """Undo `begin_afresh` for a run that saved nothing, so that the record matches the weights again."""
+        """Undo `start_over` for a run that saved nothing, so that the record matches the weights again."""
         if self._earlier_run_dir.exists():
             shutil.rmtree(self.run_dir, ignore_errors=True)
             self._earlier_run_dir.rename(self.run_dir)
@@ -156,12 +156,12 @@ class Artifact(ABC):
         """Move what a new result would overwrite into a new folder under replaced/, and return that."""
         if not any(path.exists() for path in (self.weights_path, self.best_path, self._earlier_run_dir)):
             return None
-        folder = self._new_home()
+        folder = self._new_replaced_folder()
         self._move_to(folder, self._earlier_run_dir)
         log(f"Moved the earlier {self.label} to {folder}")
         return folder
 
-    def _new_home(self) -> Path:
+    def _new_replaced_folder(self) -> Path:
         return new_replaced_folder(self.save_dir)
 
     def _move_to(self, folder: Path, run_dir: Path) -> None:

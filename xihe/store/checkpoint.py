@@ -106,7 +106,7 @@ class Checkpoint(Artifact):
         differs = any(config.get(key) != shape[key] for key in shape.keys() - {"dropout", "rope_theta"})
         return differs or self.tokenizer().fingerprint != description.tokenizer.fingerprint
 
-    def begin_afresh(self, description: Description) -> None:
+    def start_over(self, description: Description) -> None:
         """A new shape moves the old model's other roles away, which must not happen under a run in progress."""
         if self._is_another_model(description):
             for run in self.run_dir.parent.glob(f"{glob.escape(self.name)}-*"):
@@ -114,11 +114,11 @@ class Checkpoint(Artifact):
                 if other != self and other._is_own_role():
                     with other._lock():
                         pass
-        super().begin_afresh(description)
+        super().start_over(description)
 
-    def _new_home(self) -> Path:
+    def _new_replaced_folder(self) -> Path:
         """A folder that works as a --save_dir."""
-        folder = super()._new_home()
+        folder = super()._new_replaced_folder()
         for path in (self.config_path, self.tokenizer_path):
             if path.exists():
                 shutil.copy(path, folder)
@@ -128,7 +128,7 @@ class Checkpoint(Artifact):
         """A new shape or tokenizer would strand the other roles, so then they all move."""
         if not self._is_another_model(description):
             return super().set_aside(description)
-        folder = self._new_home()
+        folder = self._new_replaced_folder()
         for old in {self, *map(self.as_role, self.roles())}:
             old._move_to(folder, old._earlier_run_dir if old == self or old._earlier_run_dir.exists() else old.run_dir)
         self.config_path.unlink()
@@ -150,7 +150,7 @@ class Checkpoint(Artifact):
         `made_from` is the run folder of what they were merged from, which knows the data that they have seen.
         """
         with self.claim():
-            self.begin_afresh(description)
+            self.start_over(description)
             self.set_aside(description)
             self.write(self.weights_path, weights, description)
             if made_from:

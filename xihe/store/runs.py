@@ -40,7 +40,7 @@ def read_resume_state(target: Artifact) -> dict[str, Any] | None:
     try:
         state = load_tensors(target.resume_path)
     except UserError as error:
-        raise UserError(f"{error}. Remove it to begin afresh") from None
+        raise UserError(f"{error}. Remove it to start over") from None
     if state.get("format_version") not in (1, RESUME_VERSION):
         raise UserError(f"{target.resume_path} was written by a newer Xihe")
     if state["format_version"] == 1:

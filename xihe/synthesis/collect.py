@@ -15,7 +15,7 @@ from xihe.base.files import fingerprint
 from xihe.base.interrupts import Interrupted, deferred_signals
 from xihe.data.journal import Journal
 from xihe.data.records import as_messages
-from xihe.synthesis.server import Exchange, Failed, Server, ServerOptions
+from xihe.synthesis.server import Exchange, RequestFailed, Server, ServerOptions
 
 FAILURES_IN_A_ROW = 10  # by then the fault is not chance, and each further request may cost money
 
@@ -98,7 +98,7 @@ def collect(requests: Iterable[Request], path: Path, options: ServerOptions) -> 
                     try:
                         kept.add(request, future.result())
                         streak = 0
-                    except Failed as failure:
+                    except RequestFailed as failure:
                         failures[str(failure)] += 1
                         if (streak := streak + 1) == FAILURES_IN_A_ROW:
                             fatal = UserError(f"{streak} requests in a row failed, so no more were sent")

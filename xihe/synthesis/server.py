@@ -15,7 +15,7 @@ Exchange = tuple[str, str]
 REPLY_FORMAT = 'Reply with JSON alone, in this form: {"pairs": [{"question": "...", "answer": "..."}]}'
 
 
-class Failed(Exception):
+class RequestFailed(Exception):
     """One request gave nothing usable. The others go on."""
 
 
@@ -48,9 +48,9 @@ def exchanges_in(reply: str) -> list[Exchange]:
             (as_text(p.get("question"), "question").strip(), as_text(p.get("answer"), "answer").strip()) for p in pairs
         ]
     except (ValueError, TypeError, RecursionError, BadRow):
-        raise Failed("not the JSON that was asked for") from None
+        raise RequestFailed("not the JSON that was asked for") from None
     if not all(text.strip(".…") for pair in found for text in pair):
-        raise Failed("an empty question or answer")
+        raise RequestFailed("an empty question or answer")
     return found
 
 
@@ -81,16 +81,16 @@ class Server:
         except openai.NotFoundError:
             raise UserError(f"{options.base_url} has no model {options.model!r}, or the URL lacks its /v1") from None
         except openai.APITimeoutError:
-            raise Failed("no reply within --timeout") from None
+            raise RequestFailed("no reply within --timeout") from None
         except openai.APIConnectionError:
             raise UserError(f"{options.base_url} cannot be reached") from None
         except openai.APIStatusError as error:
             said = error.response.text.replace(self.key, "[key]") if self.key else error.response.text
-            raise Failed(
+            raise RequestFailed(
                 f"HTTP {error.status_code}" + (f" ({said[:200]!r})" if error.status_code == 400 else "")
             ) from None
         except (openai.APIError, ValueError):
-            raise Failed("not a chat completion") from None
+            raise RequestFailed("not a chat completion") from None
 
     def ask(self, prompt: str) -> list[Exchange]:
         completion = self._complete(f"{prompt}\n\n{REPLY_FORMAT}")
@@ -98,7 +98,9 @@ class Server:
             choice = completion.choices[0]
             finish, reply = choice.finish_reason, choice.message.content or ""
         except (AttributeError, IndexError, TypeError):
-            raise Failed("not a chat completion") from None
+            raise RequestFailed("not a chat completion") from None
         if finish in ("length", "content_filter"):
-            raise Failed("cut off (raise --max_new_tokens)" if finish == "length" else "stopped by the server's filter")
+            raise RequestFailed(
+                "cut off (raise --max_new_tokens)" if finish == "length" else "stopped by the server's filter"
+            )
         return exchanges_in(str(reply))

@@ -113,10 +113,6 @@ class StepStats:
             metrics[name] = Metric(before.total + total, before.n + n)
         return StepStats(metrics, self.tokens + other.tokens, self.seconds + other.seconds)
 
-    def to_floats(self) -> "StepStats":
-        metrics = {name: Metric(float(total), n) for name, (total, n) in self.metrics.items()}
-        return StepStats(metrics, self.tokens, self.seconds)
-
     def sum_over(self, ranks: Ranks, device: torch.device) -> "StepStats":
         """As floats, in one all-reduce."""
         mine = [self.tokens, *(float(value) for metric in self.metrics.values() for value in metric)]
@@ -138,6 +134,6 @@ def evaluate(
     for index, indices in enumerate(progress_bar(iterable=batches, desc="evaluating", unit=" batches")):
         batch = data.batch(indices).to(device)
         loss = objective(model, batch)._replace(balance=None)
-        stats += StepStats.of_batch(batch, loss, index < num_real_batches).to_floats()  # summed in float64
+        stats += StepStats.of_batch(batch, loss, index < num_real_batches).sum_over(ALONE, device)  # in float64
     model.train(was_training)
     return sum(ranks.gather(stats), StepStats()).means()

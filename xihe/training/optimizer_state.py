@@ -73,7 +73,7 @@ def _read_shards(folder: Path, into: dict[str, Tensor]) -> None:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that one process reads it all
             state_dict_loader.load(into, storage_reader=Reader(folder))
     except (Exception, CheckpointException) as error:  # a damaged file can raise nearly anything
-        raise UserError(f"{folder} is missing or damaged ({type(error).__name__}). --restart begins afresh") from None
+        raise UserError(f"{folder} is missing or damaged ({type(error).__name__}). --restart starts over") from None
 
 
 def restore_optimizer(optimizer: Optimizer, run_dir: Path, stored: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ class RunOptions(SplitOptions):
         }
     )
 
-    restart: bool = option(False, "begin afresh instead of resuming an interrupted run")
+    restart: bool = option(False, "start over instead of resuming an interrupted run")
 
     epochs: int = option(1, "passes over the data", at_least=1)
     max_steps: int | None = option(None, "make exactly this many updates, whatever --epochs says", at_least=1)
@@ -75,7 +75,7 @@ class TrainOptions(RunOptions, ModelOptions):
     dry_run: bool = option(False, "time a few updates, print the peak memory and the expected time, and save nothing")
     num_workers: int = option(0, "threads that prepare batches ahead", at_least=0, at_most=64)
 
-    def trains_on_cpu(self) -> bool:
+    def tunes_allocator(self) -> bool:
         return choose_device(self.device).type == "cpu"
 
 

@@ -80,7 +80,7 @@ class Run:
             self.progress, unlogged = Progress(**state["progress"]), state["unlogged"]
             metrics = {name: Metric(*pair) for name, pair in unlogged["metrics"].items()}
             self.unlogged = StepStats(metrics, unlogged["tokens"], unlogged["seconds"])
-            log(f"Resuming {self.saver.target.label} after step {self.step} (--restart begins afresh)")
+            log(f"Resuming {self.saver.target.label} after step {self.step} (--restart starts over)")
         return state
 
     @contextmanager
@@ -97,7 +97,7 @@ class Run:
         }
         if self.ranks.rank == 0:
             if self.step == 0:
-                target.begin_afresh(self.saver.description)
+                target.start_over(self.saver.description)
             self.report = Report(target, self.plan, self.progress, self.best.name, device_of(model), facts)
         status = "failed"
         try:

@@ -39,7 +39,7 @@ class Saver:
             if was != self.settings.get(name)
         ]
         if changes:
-            advice = "Run it as it was to resume it, or add --restart to begin afresh."
+            advice = "Run it as it was to resume it, or add --restart to start over."
             raise UserError("\n".join([f"an interrupted run of {self.target.label} differs:", *changes, advice]))
         load_trained_weights(self.model, state["weights"])
         self.has_saved, self.source_dir = True, state["source_dir"]

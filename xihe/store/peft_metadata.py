@@ -15,18 +15,18 @@ def base_fingerprint(name: str | Path) -> str | None:
     return fingerprint(*map(file_fingerprint, files)) if files else None
 
 
-def write_notes(adapter: Path, notes: dict[str, Any]) -> None:
-    write_json(adapter / _NAME, {"format_version": _VERSION, **notes})
+def write_peft_metadata(adapter: Path, metadata: dict[str, Any]) -> None:
+    write_json(adapter / _NAME, {"format_version": _VERSION, **metadata})
 
 
-def read_notes(adapter: Path) -> dict[str, Any]:
+def read_peft_metadata(adapter: Path) -> dict[str, Any]:
     """Empty for an adapter that Xihe did not write."""
     try:
-        notes = read_json(adapter / _NAME)
+        metadata = read_json(adapter / _NAME)
     except FileNotFoundError:
         return {}
     except ValueError:
         raise UserError(f"{adapter / _NAME} is damaged") from None
-    if notes.get("format_version") != _VERSION:
+    if metadata.get("format_version") != _VERSION:
         raise UserError(f"{adapter} was written by a newer Xihe")
-    return notes
+    return metadata

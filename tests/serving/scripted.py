@@ -10,7 +10,7 @@ from tests.support import random_model
 from xihe.data.tokenizer import Tokenizer
 
 
-class Puppet:
+class ScriptedModel:
     """Says `text` once to a lone request, and then stops. With no text, it says "a" to everyone for ever."""
 
     def __init__(self, text=None):

@@ -11,7 +11,7 @@ from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow
 from xihe.inference.generate import Reply, Row, within_context
 from xihe.inference.sampling import Decoding, Sampler
-from xihe.serving.catalog import DEFAULT, Served
+from xihe.serving.catalog import DEFAULT, ServedModel
 from xihe.serving.errors import ApiError
 
 # Not implemented, and so accepted only with the value that asks for nothing.
@@ -37,7 +37,7 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Asking(BaseModel):
+class GenerationRequest(BaseModel):
     """What both endpoints take."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
@@ -76,7 +76,7 @@ class Asking(BaseModel):
             raise ApiError(400, f"{param or 'the body'}: {problem}", param=param) from None
 
     @abstractmethod
-    def prompt_for(self, served: Served) -> list[int]: ...
+    def prompt_for(self, served: ServedModel) -> list[int]: ...
 
     def tool_names(self) -> list[str]:
         return []
@@ -93,7 +93,7 @@ class Asking(BaseModel):
         }
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
-    def row_for(self, served: Served, defaults: Decoding) -> Row:
+    def row_for(self, served: ServedModel, defaults: Decoding) -> Row:
         prompt = self.prompt_for(served)
         try:
             return Row(Reply(prompt), Sampler(within_context(self.decoding(defaults), prompt, served.context)))
@@ -102,11 +102,11 @@ class Asking(BaseModel):
             raise ApiError(400, str(error), code="context_length_exceeded", param=param) from None
 
 
-class TextAsking(Asking):
+class CompletionRequest(GenerationRequest):
     is_chat = False
     prompt: list[str] = Field(min_length=1, max_length=1)
 
-    def prompt_for(self, served: Served) -> list[int]:
+    def prompt_for(self, served: ServedModel) -> list[int]:
         return served.tokenizer.text_prompt(self.prompt[0])
 
 
@@ -120,7 +120,7 @@ class Tool(BaseModel):
     function: Function
 
 
-class ChatAsking(Asking):
+class ChatRequest(GenerationRequest):
     is_chat = True
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = []  # kept as sent, since even the order of their keys is part of the prompt
@@ -137,7 +137,7 @@ class ChatAsking(Asking):
     def tool_names(self) -> list[str]:
         return [tool["function"]["name"] for tool in self.tools if self.tool_choice == "auto"]
 
-    def prompt_for(self, served: Served) -> list[int]:
+    def prompt_for(self, served: ServedModel) -> list[int]:
         try:
             turns = parse_chat({"messages": self.messages, "tools": self.tool_names() and self.tools}).turns
         except BadRow as error:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xihe.data.chatml import answer_text
-from xihe.serving.answer import Answer, Cutter
+from xihe.serving.responses import Answer, MarkerScanner
 
 CALL = {"name": "weather", "arguments": {"city": "北京"}}
 
@@ -21,13 +21,13 @@ def play(tokenizer, text, stops=(), tools=(), finish="stop", drop=0):
 
 @given(st.lists(st.text("ab", max_size=3), max_size=8), st.text("ab", min_size=1, max_size=4))
 def test_however_text_is_split_it_passes_up_to_the_marker_and_no_further(pieces, marker):
-    cutter = Cutter([marker])
+    cutter = MarkerScanner([marker])
     passed = "".join(map(cutter.feed, pieces))
     assert passed + ("" if cutter.found else cutter.held) == "".join(pieces).partition(marker)[0]
 
 
 def test_only_what_may_become_a_marker_is_held():
-    assert list(map(Cutter(["END"]).feed, ["the E", "N", "TRY E", "ND!"])) == ["the ", "", "ENTRY ", ""]
+    assert list(map(MarkerScanner(["END"]).feed, ["the E", "N", "TRY E", "ND!"])) == ["the ", "", "ENTRY ", ""]
 
 
 @pytest.mark.parametrize(
