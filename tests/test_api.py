@@ -130,7 +130,7 @@ def test_a_role_an_adapter_and_a_transformers_folder_load_by_any_of_their_names(
         (lambda model: model.stream("9" * 200), "context holds 96"),
         (lambda model: model.generate(["a", "9" * 200], batch_size=1), "context holds 96"),
         (lambda model: model.generate("one prompt"), "a list of prompts"),
-        (lambda model: model.chat(["Hello", "Hi"]), "must be a JSON object"),
+        (lambda model: model.chat(["Hello", "Hi"]), "must be a list of objects"),
         (lambda model: model.chat(as_messages("Hello", "Hi")), "the last message must be the user's"),
         (lambda _: xihe.load("nowhere"), "no model in nowhere"),
         (lambda _: xihe.pretrain(), "--data_path is required"),

@@ -38,7 +38,7 @@ def test_a_batch_has_no_padding_and_each_target_follows_its_position(load, token
     )
     assert tokenizer.decode(batch.input_ids[batch.target_at].tolist()) == "\n3\n12"
     assert tokenizer.decode(batch.targets.tolist(), show_control=True) == "3<|im_end|>12<|im_end|>"
-    assert data.count([0, 1]) == 5
+    assert data.num_targets([0, 1]) == 5
 
 
 def test_long_chats_are_cut_or_dropped_and_counted_and_short_ones_all_stay(load, tokenizer):

@@ -37,7 +37,7 @@ def save(path, rows=ROWS):
 
 
 def prepare(dataset, **settings):
-    options = prepare_hf.Options(dataset=str(dataset), **settings)
+    options = prepare_hf.Options(data_path=str(dataset), **settings)
     prepare_hf.main(options)
     return [json.loads(line) for line in options.output_path.read_text(encoding="utf-8").splitlines()]
 

@@ -26,7 +26,7 @@ def test_the_built_in_run_learns_most_unseen_phrasings(tmp_path, capsys):
 def test_it_runs_on_the_users_own_files(tmp_path, documents, chats, capsys, kinds, role, shown):
     many = write_rows(tmp_path / "many.jsonl", chat_rows([(f"q{n}", f"a{n}") for n in range(40)]))
     files = {"documents": documents, "chats": chats, "many": many}
-    quickstart.main(quickstart.Options(save_dir=tmp_path, data=[files[kind] for kind in kinds], max_steps=2))
+    quickstart.main(quickstart.Options(save_dir=tmp_path, data_path=[files[kind] for kind in kinds], max_steps=2))
     output = capsys.readouterr().out
     assert shown in output and f"--role {role}" in output
     assert (tmp_path / f"Xihe-1M-{role}-HF" / "model.safetensors").exists()
@@ -36,6 +36,6 @@ def test_it_goes_from_a_folder_of_documents_and_a_table_to_a_chat_model(tmp_path
     (folder := tmp_path / "mine").mkdir()
     (folder / "page.html").write_text("<p>The Nile flows north into the Mediterranean Sea.</p>")
     (folder / "faq.csv").write_text("question,answer\nWhich way does the Nile flow?,North.\n")
-    quickstart.main(quickstart.Options(save_dir=tmp_path / "out", data=[str(folder)], max_steps=2))
+    quickstart.main(quickstart.Options(save_dir=tmp_path / "out", data_path=[str(folder)], max_steps=2))
     output = capsys.readouterr().out
     assert "1 read, 0 skipped" in output and "Which way does the Nile flow?" in output

@@ -38,5 +38,5 @@ def test_a_port_in_use_or_a_missing_model_is_told_before_serving(folder, tmp_pat
 
 
 def test_the_benchmark_compares_distinct_answers(capsys):
-    serving.main(serving.Options(**TINY, clients=4, max_tokens=6, device="cpu"))
+    serving.main(serving.Options(**TINY, clients=4, max_new_tokens=6, device="cpu"))
     assert "4 of 4 (4 distinct)" in capsys.readouterr().out

@@ -16,7 +16,7 @@ class Prompted(XiheForCausalLM):
 
     def __init__(self, base: XiheForCausalLM, first_tokens: Tensor) -> None:
         nn.Module.__init__(self)  # take over the base's layers instead of making new ones
-        self.config, self.gradient_checkpointing = base.config, base.gradient_checkpointing
+        self.config, self.gradient_checkpointing, self.prefix = base.config, base.gradient_checkpointing, None
         for name, child in base.named_children():
             self.add_module(name, child)
         self.embeddings = nn.Parameter(base.embed_tokens(first_tokens))  # [P, hidden]
