@@ -5,7 +5,7 @@ on the device come last, and change only the speed.
 
 Samples are packed, not padded to one length: their tokens lie end to end, [tokens, hidden], through every layer,
 and only attention regroups them by sample. Shapes below use T for all tokens, B for samples, L for a sample's
-length, H for heads, D for head size and E for experts.
+length, H for heads, D for head size, E for experts and P for the length of a trained prefix.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class XiheConfig:
 
     def __post_init__(self) -> None:
         if self.intermediate_size == 0:
-            object.__setattr__(self, "intermediate_size", 64 * math.ceil(self.hidden_size / 24))
+            object.__setattr__(self, "intermediate_size", 64 * math.ceil(self.hidden_size * 8 / 3 / 64))
         if self.num_experts_per_topk == 1:  # one weight renormalised is always 1: the router would get no gradient
             object.__setattr__(self, "norm_topk_prob", False)
         for name, value in vars(self).items():
@@ -76,7 +76,7 @@ class RMSNorm(nn.Module):
 
 
 def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """(cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]. The angles themselves need fp32."""
+    """What `rotate` multiplies by: (cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]."""
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
     angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
     cos, sin = to_autocast_dtype(angles.cos().to(dtype)), to_autocast_dtype(angles.sin().to(dtype))
@@ -89,7 +89,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Causal grouped-query attention: several query heads share each head of keys and values."""
+    """Causal grouped-query attention: several query heads share each head of keys and values.
+
+    `prefix` is None except in prefix tuning, where it holds trained keys and values that every token sees.
+    """
 
     def __init__(self, config: XiheConfig, layer: int) -> None:
         super().__init__()
@@ -118,8 +121,8 @@ class Packing:
         sizes = torch.tensor(lengths)
         sample = torch.repeat_interleave(sizes)
         self.sizes = sizes.to(device)  # [B]
-        self.sample = sample.to(device)  # [T] which sample a token is in
-        self.positions = (torch.arange(len(sample)) - (sizes.cumsum(0) - sizes)[sample]).to(device)  # [T]
+        self.sample = sample.to(device)  # [T] lengths (2, 3) give 0 0 1 1 1
+        self.positions = (torch.arange(len(sample)) - (sizes.cumsum(0) - sizes)[sample]).to(device)  # 0 1 0 1 2
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
         """[T, H, D] in and out. Neighbouring samples of equal length share one call. `layer` is for a KV cache."""
@@ -170,7 +173,7 @@ class GroupedLinear(nn.Module):
 
 
 class Experts(nn.Module):
-    """All routed SwiGLUs, stacked. An idle expert gets a zero gradient, so no rank ever waits for it."""
+    """All routed SwiGLUs, stacked. An idle expert still gets a gradient, of zeros, which DDP needs."""
 
     def __init__(self, count: int, hidden: int, width: int) -> None:
         super().__init__()
@@ -183,6 +186,8 @@ class Experts(nn.Module):
 
 
 class MoE(nn.Module):
+    """A router (`gate`) sends each token to its top k experts. Shared experts see every token."""
+
     def __init__(self, config: XiheConfig) -> None:
         super().__init__()
         hidden, width = config.hidden_size, config.intermediate_size
@@ -204,7 +209,8 @@ class MoE(nn.Module):
         sorted_experts, order = chosen.flatten().sort(stable=True)
         experts = torch.arange(probs.size(1), device=x.device)
         ends = torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
-        outputs = self.experts(x.index_select(0, order // top_k), ends).index_select(0, order.argsort())
+        inputs = x.index_select(0, order // top_k)  # [T x k, hidden] each assignment's token
+        outputs = self.experts(inputs, ends).index_select(0, order.argsort())
         y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None].to(outputs.dtype)).sum(dim=1)
 
         if self.config.num_shared_experts:
@@ -213,7 +219,10 @@ class MoE(nn.Module):
 
 
 def balance_loss(probs: Tensor, chosen: Tensor, packing: Packing) -> Tensor:
-    """[B]: E x the sum over experts of (share of a sample's choices) x (its mean probability). 1 when even."""
+    """The auxiliary loss that keeps the router from favouring a few experts. [B], and 1 when the load is even.
+
+    It is E x the sum over experts of (their share of a sample's choices) x (their mean probability).
+    """
 
     def sample_mean(x: Tensor) -> Tensor:
         sums = x.new_zeros(len(packing.sizes), x.size(1)).index_add(0, packing.sample, x)
@@ -262,8 +271,8 @@ class XiheForCausalLM(nn.Module):
             elif weight.ndim > 1:
                 bound = math.sqrt(3 / config.hidden_size)  # standard deviation 1 / sqrt(hidden)
                 nn.init.uniform_(weight, -bound, bound)
-        # With tied embeddings, such a model would be sure that every token repeats itself. Flipping half
-        # of the last norm's signs cancels that, so the loss starts near that of a uniform guess.
+        # The embeddings are also the head, so identity blocks would predict that every token repeats itself. Flipping
+        # half of the last norm's signs cancels that, so the loss starts near that of a uniform guess.
         nn.init.constant_(self.norm.weight[::2], -1.0)
 
     @classmethod
@@ -296,7 +305,7 @@ class XiheForCausalLM(nn.Module):
         cache: KVCache | None = None,
         at: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The forward pass up to the head. Training stops here, and applies the head inside the loss."""
+        """The forward pass up to the head. Training applies the head inside the loss. `at` is `logits_at`."""
         return self.run_layers(self.embed_tokens(input_ids), lengths, cache, at)
 
     def run_layers(
@@ -321,7 +330,8 @@ class XiheForCausalLM(nn.Module):
             balances.append(balance)
 
         x = x[:tokens].unflatten(0, shape) if at is None else x.index_select(0, at)
-        return self.norm(x), torch.stack(balances).mean(dim=0)[:samples] if self.config.use_moe else None
+        balance = torch.stack(balances).mean(dim=0)[:samples] if self.config.use_moe else None
+        return self.norm(x), balance
 
     def head(self, hidden: Tensor) -> Tensor:
         """From hidden states to logits."""

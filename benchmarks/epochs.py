@@ -21,7 +21,7 @@ def _training_seconds(runner: Runner) -> float:
 def _compare(work: str, commands: dict[str, list[str]], setting: Setting, folder: Path) -> list[Figure]:
     store_random_model(XiheConfig(**SHAPES["4.6M"]), folder)
     runs: dict[str, list[Runner]] = {who: [] for who in commands}
-    # One peer at a time, since each may take many GB. And a new cache, or Xihe would find the reference's scores in it.
+    # One peer at a time, since each may take many GB. An empty cache, or Xihe would reuse DPO's reference scores.
     for number, peer in enumerate([who for who in commands if who != OURS] * setting.repeats):
         pair = {who: commands[who] for who in (OURS, peer)}
         for who, runner in in_turns(pair, XIHE_CACHE_DIR=str(folder / f"cache-{number}")).items():

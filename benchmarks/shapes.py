@@ -39,7 +39,7 @@ def store_random_model(config: XiheConfig, folder: Path) -> Checkpoint:
 
 
 def training_flops(config: XiheConfig, length: int) -> float:
-    """Per token, forward and backward: the products with weights, and the causal half of attention's."""
+    """Training FLOPs per token: the weights' matrix multiplications, and causal attention."""
     hidden = config.hidden_size
     mlps = config.num_experts_per_topk + config.num_shared_experts if config.use_moe else 1
     width = 2 * hidden + 2 * config.num_key_value_heads * config.head_dim + 3 * mlps * config.intermediate_size + length
@@ -47,7 +47,7 @@ def training_flops(config: XiheConfig, length: int) -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of the best of a few large products."""
+    """FLOP/s of the best of a few large matrix multiplications."""
     scale, rates = 4 if device.type == "cuda" else 1, []
     for rows, inner, columns in ((4096, 256, 704), (4096, 768, 2048), (2048, 2048, 2048)):
         a, b = (torch.randn(size * scale, inner * scale, device=device, dtype=dtype) for size in (rows, columns))

@@ -28,7 +28,7 @@ def write_document(folder: Path, tokens: int) -> Path:
 
 def step(shape: str, setting: Setting, folder: Path) -> list[Figure]:
     device, tokens = choose_device(setting.device), setting.batch_size * setting.max_seq_len
-    turn = 1 if device.type == "cpu" else 5  # a stopped process's kernels run on, which a longer turn dilutes
+    turn = 1 if device.type == "cpu" else 5  # queued GPU kernels go on after SIGSTOP, so take longer turns
     steps = turn * (WARM_UP + setting.samples)
     flags = SHAPES[shape] | {"data_path": write_document(folder, steps * tokens), "save_dir": folder, "val_ratio": 0}
     flags |= {"batch_size": setting.batch_size, "max_seq_len": setting.max_seq_len, "compile": setting.compile}

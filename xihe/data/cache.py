@@ -33,7 +33,7 @@ def digest(data: bytes) -> int:
 
 
 def code_fingerprint(*things: Any) -> str:
-    """Of the files that define these classes and functions."""
+    """A hash of the source files that define these classes and functions."""
     return fingerprint(*(file_fingerprint(Path(inspect.getfile(thing))) for thing in things))
 
 

@@ -40,7 +40,7 @@ def results_text(results: Sequence[str]) -> str:
 
 
 def pieces(record: Document | Chat) -> Iterator[tuple[str | Control, bool]]:
-    """Each stretch of a record, and whether the model learns to predict it. Nothing searches tokens for markers."""
+    """Each segment of a record, and whether it is a target. The loss mask comes from here, not from a search."""
     if isinstance(record, Document):
         yield Control.END_OF_TEXT, False
         if record.text.strip():

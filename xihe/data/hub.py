@@ -55,7 +55,7 @@ def _guarded(name: str, rows: Iterator[Row]) -> Iterator[Row]:
         raise _failure(name, error) from None
 
 
-def _having(fields: Sequence[str], path: Path, rows: Iterator[Row]) -> Iterator[Row]:
+def _require_fields(fields: Sequence[str], path: Path, rows: Iterator[Row]) -> Iterator[Row]:
     first = list(islice(rows, ROWS_THAT_SHOW_THE_FIELDS)) if fields else []
     real = dict.fromkeys(key for row in first if isinstance(row.value, dict) for key in row.value)
     if real and (missing := set(fields) - {key.strip().lower() for key in real}):
@@ -84,4 +84,4 @@ def dataset_records(
         else _streamed(name, config, split, fields)
     )
     for path, rows in parts:
-        yield from parse_rows(path, _having(fields, path, rows), parse, skipped)
+        yield from parse_rows(path, _require_fields(fields, path, rows), parse, skipped)

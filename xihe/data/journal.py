@@ -19,7 +19,7 @@ class Journal:
 
     @classmethod
     def with_notes(cls, path: Path, mark: dict[str, str]) -> tuple["Journal", "Journal"]:
-        """A data file, and a hidden one beside it that notes all work done, so that a row removed stays so."""
+        """A data file, and a hidden one beside it that notes all work done, so that deleted rows stay deleted."""
         if path.suffix.lower() != ".jsonl":
             raise UserError(f"the output must be a .jsonl file, not {path}")
         return cls(path, mark), cls(path.with_name(f".{path.name}.done"), {})

@@ -85,7 +85,7 @@ def _answer(row: dict[str, Any], key: str) -> list[Message]:
 
 
 def _question(row: dict[str, Any]) -> list[Message]:
-    """With its history, from the keys that hold it. Nothing if there are none."""
+    """The row's question and earlier turns, as messages. Empty if it has none."""
     key = _one_of(row, _QUESTIONS)
     if key and isinstance(row[key], list):
         return read_messages(row[key], key)

@@ -8,7 +8,7 @@ from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.data.formats import UnknownColumns, format_of, read_rows
 
-# Nobody's writing: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
+# Skipped: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
 _SYSTEM_FILES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
@@ -63,7 +63,7 @@ def holds_rows(path: Path) -> bool:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Text files count only where there are no rows, beside which they are a README or a licence."""
+    """Text files are used only if there is no JSON, Parquet or table, beside which they are probably a README."""
     visible = visible_files(folder)
     files = list(filter(holds_rows, visible))
     if not files and any(format_of(path) == "document" for path in visible):

@@ -1,4 +1,4 @@
-"""Choose validation samples that tell the truth: none of them, and nothing beside them, is trained on."""
+"""A validation set without leakage: whole documents where possible, and no duplicate of a training sample."""
 
 import numpy as np
 

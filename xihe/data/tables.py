@@ -69,7 +69,7 @@ def _csv_lines(text: TextIO, path: Path, **dialect: Any) -> Iterator[Cells]:
 
 
 def csv_rows(text: TextIO, path: Path, is_header: IsHeader) -> Iterator[Row]:
-    """The separator is the one that reveals a header, and of several, the widest."""
+    """Use the separator that gives a known header; if several do, the one that gives most columns."""
     csv.field_size_limit(MAX_ROW_CHARS)
     headers, misses = {}, []
     for separator in "\t,;|" if ".tsv" in path.name.lower() else ",\t;|":

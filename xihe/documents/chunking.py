@@ -15,7 +15,7 @@ SENTENCE_END = (
 )
 # Places to cut, best first, each with the share of a chunk that it must fill to be taken.
 _CUTS = [
-    (re.compile(SENTENCE_END + r"(?=\n)"), 0.5),  # whole paragraphs let two editions of a text fall into step
+    (re.compile(SENTENCE_END + r"(?=\n)"), 0.5),  # two versions of a text then get the same chunks
     (re.compile(SENTENCE_END), 0.5),
     (re.compile(SENTENCE_END + r"|(?=\n)"), 0),  # tables, lists and code have lines for sentences
     (re.compile(r"[，；：、]|[,;:](?=\s)"), 0),

@@ -8,14 +8,14 @@ from typing import Literal
 from datasketch import MinHash, MinHashLSH
 
 _SHINGLE = 5  # characters, because Chinese has no spaces to find words by
-_SIMILAR = 0.9  # the share of their shingles that near duplicates have in common
-_BANDS, _ROWS = 8, 6  # proposes 99.8% of the pairs that are so similar
+_MIN_JACCARD = 0.9  # the share of their shingles that near duplicates have in common
+_BANDS, _ROWS = 8, 6  # of the LSH index, which finds 99.8% of the pairs at that similarity
 _MAX_CANDIDATES = 32
 _NUMBER = re.compile(r"\d+|[〇零一二两三四五六七八九十百千万亿]{2,}")
 
 
 def _shingles(text: str) -> set[bytes]:
-    """Each is marked with the text's numbers: one form filled in with other figures says something else."""
+    """Character 5-grams, each with a hash of the text's numbers, so that texts with other numbers differ."""
     text = "".join(unicodedata.normalize("NFKC", text).casefold().split())
     mark = zlib.crc32(" ".join(_NUMBER.findall(text)).encode()).to_bytes(4)
     return {mark + text[at : at + _SHINGLE].encode() for at in range(max(len(text) - _SHINGLE + 1, 1))}
@@ -37,11 +37,11 @@ class Duplicates:
             sketch.update_batch(shingles)
             candidates = self._index.query(sketch)
             # MinHash only estimates, and nothing is deleted on an estimate.
-            if any(len(shingles & other) >= _SIMILAR * len(shingles | other) for other in map(_shingles, candidates)):
+            if any(
+                len(shingles & other) >= _MIN_JACCARD * len(shingles | other) for other in map(_shingles, candidates)
+            ):
                 return "near"
-            if (
-                len(candidates) < _MAX_CANDIDATES
-            ):  # a crowd shares a template; comparing all its pairs would take squared time
+            if len(candidates) < _MAX_CANDIDATES:  # many chunks on one template would take quadratic time
                 self._index.insert(text, sketch)
         self._seen.add(text)
         return None

@@ -29,7 +29,7 @@ def join_pages(pages: Sequence[str]) -> str:
 
 
 def _signatures(line: str, page: int) -> set[str]:
-    """What stays the same from page to page in a running line: all of it, or all but a number that keeps step."""
+    """Keys that match a header or footer across pages: the line, and the line with its page number as an offset."""
     signatures = {line}
     if not _NUMBERED_HEADING.fullmatch(line):
         for found in _PAGE_NUMBER.finditer(line):
@@ -48,7 +48,7 @@ def _without_margins(pages: list[list[str]]) -> list[list[str]]:
     ]
 
     def margin(page: int, lines: list[str]) -> int:
-        """How many of the first `lines` run through the nearby pages. A copy of the page proves nothing."""
+        """How many of the first `lines` repeat on nearby pages. Identical pages are ignored."""
         nearby = range(max(page - _REACH, 0), min(page + _REACH + 1, len(pages)))
         others = [edges[other] for other in nearby if pages[other] and pages[other] != pages[page]]
 

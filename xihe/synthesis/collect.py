@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 
 def _question_key(question: str) -> str:
-    """Letter case, width, spacing and the closing mark do not make another question."""
+    """A key for duplicates that ignores letter case, full-width forms, spaces and final punctuation."""
     return fingerprint(re.sub(r"\s|[?.!。]+$", "", unicodedata.normalize("NFKC", question).casefold()))
 
 

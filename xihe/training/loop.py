@@ -33,8 +33,8 @@ def train_step(
     for index, batch in enumerate(update.batches):
         if stop.signal and ranks.size == 1:  # several ranks have to finish the update together
             return None
-        is_real = index < update.num_real_batches
-        with sync_gradients(objective, enabled=batch is update.batches[-1]):
+        is_real = index < update.num_real_batches  # a rank with fewer batches runs dummies, which count for zero
+        with sync_gradients(objective, enabled=batch is update.batches[-1]):  # under DDP, the objective is its wrapper
             with autocast(device, optimizer.dtype):
                 loss = objective(model, batch.to(device))  # the forward pass, summed over the batch's targets
             mean = loss.total / update.num_targets  # so the gradient does not depend on the split into batches
@@ -44,7 +44,7 @@ def train_step(
         stats += StepStats.of_batch(batch, loss, is_real)
     stats = stats.sum_over(ranks, device)
 
-    optimizer.unscale()
+    optimizer.unscale()  # only fp16 scales the loss
     grad_norm = full_tensor(clip_grad_norm_(optimizer.weights, options.grad_clip)).item()
     optimizer.step(plan.learning_rate(update.step), skip=not math.isfinite(grad_norm))
     optimizer.zero_grad()
@@ -91,7 +91,7 @@ def fit(
             if plan.ranks.rank == 0 and run.step == 0:
                 stage.write_seen(source)
             for update in source.updates(first_step=run.step + 1):
-                if stats := train_step(model, update, objective, optimizer, plan, stop):
+                if stats := train_step(model, update, objective, optimizer, plan, stop):  # None if interrupted
                     run.advance(stats)
                     if run.validation_is_due():
                         with autocast(device, dtype):
