@@ -187,3 +187,12 @@ print(xihe.prepare_text("notes.txt").name, xihe.model.XiheConfig.__module__, xih
     (tmp_path / "mine.py").write_text(program)
     assert run([sys.executable, "mine.py"], cwd=tmp_path).stdout.endswith("pretrain_custom.jsonl xihe.model pretrain\n")
     assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_one_stage_follows_another_under_torchrun(tmp_path, tuned, chats):
+    shutil.copytree(tuned.save_dir, tmp_path / "out")
+    (tmp_path / "mine.py").write_text(f"""import xihe
+xihe.full_sft({chats!r}, save_as="First", max_steps=2, device="cpu")
+xihe.lora_sft({chats!r}, init_from="First", max_steps=2, device="cpu")""")
+    run(script(tmp_path / "mine.py", ranks=2), cwd=tmp_path)
+    assert xihe.load(tmp_path / "out", "LoRA-Default").is_chat

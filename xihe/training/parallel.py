@@ -1,5 +1,6 @@
 """Training on the ranks that torchrun started, by DDP or FSDP2. With one process, all of this does nothing."""
 
+import atexit
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -66,16 +67,13 @@ ALONE = Ranks()
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """A group that the calling program has already made is used, and left open."""
-    if Ranks.from_environment().size == 1 or dist.is_initialized():
-        yield
-        return
-    on_cuda = device.type == "cuda"
-    dist.init_process_group("nccl" if on_cuda else "gloo", device_id=device if on_cuda else None)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    """The group lasts as long as the process, since a program may run several stages, and a second group would hang."""
+    ranks, on_cuda = Ranks.from_environment(), device.type == "cuda"
+    if ranks.size > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if on_cuda else "gloo", device_id=device if on_cuda else None)
+        atexit.register(dist.destroy_process_group)
+    yield
+    ranks.barrier()  # no rank goes on to read the result before the first has written it
 
 
 class _ObjectiveModule(nn.Module):
