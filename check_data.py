@@ -11,15 +11,19 @@ import numpy as np
 
 from xihe.base.cli import run
 from xihe.base.console import printable
+from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.data.batch import Sample
 from xihe.data.options import DataOptions
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, Pairs, load_data
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import ModelOptions, find_model
 
 
 @dataclass(kw_only=True)
-class Options(DataOptions):
+class Options(ModelOptions, DataOptions):
+    model_name: str | None = option(None, "use the tokenizer and chat template of this model in --save_dir")
     max_seq_len: int = option(512, "tokens per sample; dpo.py's default is 1024", at_least=1, at_most=32768)
     tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in)")
     show: int = option(0, "print the first N samples, with their targets in green or between ⟦ and ⟧", at_least=0)
@@ -66,9 +70,18 @@ def print_sample(sample: Sample, tokenizer: Tokenizer, file: TextIO) -> None:
     print(text + (off if inside else ""), file=file)
 
 
+def choose_tokenizer(options: Options) -> Tokenizer:
+    if options.model_name and options.tokenizer_path:
+        raise UserError("give --model_name or --tokenizer_path, not both")
+    if options.model_name:
+        return Checkpoint(options.save_dir, find_model(options.save_dir, options.model_name), "").tokenizer()
+    return Tokenizer.load(options.tokenizer_path)
+
+
 def main(options: Options) -> dict[str, Any]:
-    tokenizer = Tokenizer.load(options.tokenizer_path)
-    data = load_data(options.data_path, tokenizer, options.max_seq_len, skip_bad_rows=options.skip_bad_rows)
+    tokenizer = choose_tokenizer(options)
+    options.find_files(options.data_path)
+    data = load_data(options.data_path, tokenizer, options.max_seq_len, None, options.skip_bad_rows, options.fields)
     facts = statistics(data)
     if options.json:
         print(json.dumps(facts))

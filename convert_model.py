@@ -9,13 +9,14 @@ from xihe.adapters.projections import plain_weights
 from xihe.base.cli import run
 from xihe.base.errors import UserError
 from xihe.base.flags import option
+from xihe.convert.families import Shell
 from xihe.convert.folder import export
 from xihe.convert.peft_lora import UnmergedLoRA
-from xihe.convert.shells import Shell
 from xihe.model import XiheForCausalLM
 from xihe.store.adapter import StoredAdapter
 from xihe.store.artifact import Description
 from xihe.store.find import RoleOptions
+from xihe.store.seen import Seen
 
 
 @dataclass(kw_only=True)
@@ -24,10 +25,10 @@ class Options(RoleOptions):
         None, "folder to write (default: <name>-<role>-HF or -GGUF in --save_dir)", alias="transformers_path"
     )
     shell: Literal[Shell, "gguf"] = option(
-        "auto", "auto is llama for Dense and qwen2moe for MoE; xihe needs trust_remote_code; gguf is for llama.cpp"
+        "auto", "auto is the model's own family; xihe needs trust_remote_code; gguf is for llama.cpp"
     )
-    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = option(
-        "float32", "precision of the weights; q8_0 is GGUF's"
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = option(
+        None, "precision of the weights; q8_0 is GGUF's (default: float32, or an import's own)"
     )
     merge: bool = option(True, "merge the adapter; --no-merge exports a LoRA beside its base, in peft's format")
     save_as: str | None = option(None, "write the merged weights as this role, and export only to --output_path")
@@ -59,19 +60,21 @@ def main(options: Options) -> Path:
     if isinstance(saved, StoredAdapter) and options.save_as:
         role = saved.base.as_role(options.save_as)
         description = Description(model.config, saved.tokenizer(), saved.facts())
-        role.store(model.state_dict(), description, made_from=saved.run_dir)
+        with role.storing(model.state_dict(), description):
+            Seen.by(saved.run_dir).write(role.run_dir)
         print(f"Merged {saved.label} into {role.weights_path}")
         if not options.output_path:
             return role.weights_path
+    dtype = options.dtype or ("float32" if isinstance(saved, StoredAdapter) else saved.stored_dtype())
     if options.shell == "gguf":
         from xihe.convert.gguf.folder import export_gguf
 
         folder = options.output_path or saved.save_dir / f"{saved.label}-GGUF"
-        check = f"Read back and compared with the native model: {export_gguf(model, saved, folder, options.dtype)}"
+        check = f"Read back and compared with the native model: {export_gguf(model, saved, folder, dtype)}"
     else:
         folder = options.output_path or saved.save_dir / f"{saved.label}-HF"
-        agreement = export(model, saved, folder, options.shell, options.dtype, unmerged)
-        rounded = "" if options.dtype == "float32" else f" rounded to {options.dtype}"
+        agreement = export(model, saved, folder, options.shell, dtype, unmerged)
+        rounded = "" if options.dtype in (None, "float32") else f" rounded to {options.dtype}"
         check = f"Reloaded and compared with the native model{rounded}: {agreement}"
     print(f"Exported {saved.label} to {folder}\n{check}")
     return folder

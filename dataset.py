@@ -1,7 +1,7 @@
 """From tokenized records to samples, targets and batches.
 
 A sample is a span of n + 1 tokens: the model reads the first n and predicts the last n.
-xihe/data/chatml.py says which tokens are targets, and xihe/data/batch.py packs samples end to end.
+The tokenizer says which tokens are targets, and xihe/data/batch.py packs samples end to end.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,13 @@ from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint, fingerprint
 from xihe.data.batch import Batch, PairBatch, Sample
 from xihe.data.cache import TokenFile, digest
+from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.mixing import mix, weighted_sources
 from xihe.data.options import SplitOptions
 from xihe.data.records import Kind
 from xihe.data.sources import find_files
 from xihe.data.split import hold_out
-from xihe.data.tokenizer import AnyTokenizer
+from xihe.data.tokenizer import Tokenizer
 
 SAMPLE = np.dtype(
     [
@@ -205,13 +206,14 @@ class Pairs:
 
 def load_data(
     paths: Sequence[str],
-    tokenizer: AnyTokenizer,
+    tokenizer: Tokenizer,
     max_seq_len: int,
     kind: Kind | None = None,
     skip_bad_rows: bool = False,
+    fields: Fields = NO_FIELDS,
 ) -> Dataset | Pairs:
     """Documents, chats or pairs, as the files hold. They must all be of one kind, and of `kind` if that is given."""
-    files = [TokenFile(path, tokenizer, skip_bad_rows) for path in find_files(paths)]
+    files = [TokenFile(path, tokenizer, skip_bad_rows, fields) for path in find_files(paths, fields)]
     everything = Dataset.cut(_common_kind(files, kind), files, max_seq_len)
     usable = everything.samples["targets"] > 0
     data: Dataset | Pairs
@@ -239,7 +241,9 @@ def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
             raise UserError(f"{file.path} holds no rows")
         wanted = wanted or file.kind
         if file.kind and wanted and file.kind != wanted:
-            raise UserError(f"{file.path} holds {uses[file.kind]}, but {uses[wanted]} are expected here")
+            hint = ". For a table of questions and answers, give --question_fields and --answer_field"
+            problem = f"{file.path} holds {uses[file.kind]}, but {uses[wanted]} are expected here"
+            raise UserError(problem + hint * ((file.kind, wanted) == ("text", "chat")))
     if wanted is None or not any(file.kind for file in files):
         raise UserError("every row was skipped, so there is nothing to read")
     return wanted
@@ -247,23 +251,24 @@ def _common_kind(files: list[TokenFile], wanted: Kind | None) -> Kind:
 
 @overload
 def train_and_validation(
-    kind: Literal["text", "chat"], tokenizer: AnyTokenizer, options: SplitOptions
+    kind: Literal["text", "chat"], tokenizer: Tokenizer, options: SplitOptions
 ) -> tuple[Dataset, Dataset]: ...
 @overload
+def train_and_validation(kind: Literal["pair"], tokenizer: Tokenizer, options: SplitOptions) -> tuple[Pairs, Pairs]: ...
 def train_and_validation(
-    kind: Literal["pair"], tokenizer: AnyTokenizer, options: SplitOptions
-) -> tuple[Pairs, Pairs]: ...
-def train_and_validation(
-    kind: Kind, tokenizer: AnyTokenizer, options: SplitOptions
+    kind: Kind, tokenizer: Tokenizer, options: SplitOptions
 ) -> tuple[Dataset | Pairs, Dataset | Pairs]:
     """A stage's data. The validation set may be empty."""
 
     def load(paths: list[str], label: str) -> Dataset | Pairs:
-        data = load_data(paths, tokenizer, options.max_seq_len, kind, options.skip_bad_rows)
+        data = load_data(paths, tokenizer, options.max_seq_len, kind, options.skip_bad_rows, options.fields)
         log(f"{label}: {data.describe()}")
         return data
 
-    sources = weighted_sources(options.data_path, options.data_weights) if options.data_weights else None
+    options.find_files(options.data_path)
+    sources = (
+        weighted_sources(options.data_path, options.data_weights, options.fields) if options.data_weights else None
+    )
     data = load(options.data_path, "Data")
     if options.val_path:
         train, validation = data, load(options.val_path, "Validation")

@@ -1,7 +1,7 @@
-"""Have a Hugging Face teacher answer the questions of a chat file, for full_sft.py to learn from."""
+"""Have a teacher answer the questions of a chat file, for full_sft.py to learn from."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -13,51 +13,63 @@ from xihe.base.console import log, progress_bar
 from xihe.base.devices import DEVICE_HELP, choose_device, choose_dtype
 from xihe.base.errors import UserError
 from xihe.base.files import fingerprint
-from xihe.base.flags import REQUIRED, option
+from xihe.base.flags import option
 from xihe.data.batch import in_batches
+from xihe.data.chatml import as_plain_turns
 from xihe.data.formats import format_of
 from xihe.data.journal import Journal
 from xihe.data.layouts import PROMPT_LAYOUTS, parse_prompts
+from xihe.data.messages import parse_chat
 from xihe.data.options import DataOptions
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Chat, Turn
-from xihe.data.sources import find_files
-from xihe.data.tokenizer import AnyTokenizer
+from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
-from xihe.inference.generate import Reply, decode_steps
+from xihe.inference.generate import CausalLM, Reply, decode_steps
 from xihe.inference.sampling import Decoding, GreedyByDefault
+from xihe.objectives.distillation import TeacherOptions
+from xihe.store.artifact import short_name
+from xihe.store.checkpoint import Checkpoint
 
-Question = Sequence[Turn]  # a chat without its last answer
 SORTED_TOGETHER = 64  # batches. More would save little padding, and hold more questions in memory
 
 
 @dataclass(kw_only=True)
-class Options(GreedyByDefault, DataOptions):
-    teacher_path: str = option(REQUIRED, "the teacher: a folder or hub name")
-    teacher_4bit: bool = option(False, "load the teacher in 4 bits, with bitsandbytes")
+class Options(GreedyByDefault, TeacherOptions, DataOptions):
+    needs_answers = False
+
     output_path: Path = option(Path("data/sft_distilled.jsonl"), "JSONL file to write or continue", alias="out_path")
     max_samples: int | None = option(None, "ask only the first N distinct questions", alias="num_samples", at_least=1)
     batch_size: int = option(8, "questions per batch", at_least=1)
     device: str = option("auto", DEVICE_HELP)
 
 
-def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, Question]]:
-    """Each distinct one, with its fingerprint. Earlier answers stay, since later questions refer to them."""
+def key_of(question: Chat) -> str:
+    return fingerprint(*((turn.role, turn.content) for turn in as_plain_turns(question).turns))
 
-    def parse(row: Any, by_line: bool) -> list[Question]:
-        prompts = parse_prompts(row, by_line)
-        for prompt in prompts:
-            tokenizer.check(Chat((*prompt.turns, Turn("assistant", "to come")), prompt.uses_tools))
-        return [prompt.turns for prompt in prompts]
 
-    def distinct() -> Iterator[tuple[str, Question]]:
+def answered(question: Chat, answer: str) -> Chat:
+    return Chat((*question.turns, Turn("assistant", answer)), question.tools)
+
+
+def questions(options: Options, tokenizer: Tokenizer) -> Iterator[tuple[str, Chat]]:
+    """Each distinct one, with its key. Earlier answers stay, since later questions refer to them."""
+
+    def parse(row: Any, by_line: bool) -> list[Chat]:
+        asked = [prompt.chat for prompt in parse_prompts(row, by_line)]
+        for question in asked:
+            tokenizer.check(answered(question, "to come"))
+        return asked
+
+    def distinct() -> Iterator[tuple[str, Chat]]:
         seen = set()
-        for path in find_files(options.data_path):
+        for path in options.find_files(options.data_path):
             if path.resolve() != options.output_path.resolve():  # it may lie in a folder that was named
                 skipped, parse_row = Skipped(), partial(parse, by_line=format_of(path) == "text")
-                parsed = read_records(path, parse_row, skipped if options.skip_bad_rows else None, PROMPT_LAYOUTS)
+                counter = skipped if options.skip_bad_rows else None
+                parsed = read_records(path, parse_row, counter, PROMPT_LAYOUTS, options.fields)
                 for question in chain.from_iterable(parsed):
-                    if (key := fingerprint(*question)) not in seen:
+                    if (key := key_of(question)) not in seen:
                         seen.add(key)
                         yield key, question
                 skipped.report(path)
@@ -65,13 +77,16 @@ def questions(options: Options, tokenizer: AnyTokenizer) -> Iterator[tuple[str, 
     return islice(distinct(), options.max_samples)
 
 
-def answers(model: HFModel, tokenizer: AnyTokenizer, asked: Iterator[Question], options: Options) -> Iterator[Any]:
+def answers(
+    model: CausalLM, context: int, tokenizer: Tokenizer, asked: Iterator[Chat], options: Options
+) -> Iterator[Any]:
     """Yield (question, answer, outcome) as each one finishes."""
     while group := list(islice(asked, SORTED_TOGETHER * options.batch_size)):
         waiting = sorted(
-            ((Reply(tokenizer.chat_prompt(turns)), turns) for turns in group), key=lambda e: len(e[0].prompt)
+            ((Reply(tokenizer.chat_prompt(chat.turns, chat.tools)), chat) for chat in group),
+            key=lambda e: len(e[0].prompt),
         )
-        while waiting and len(waiting[-1][0].prompt) + options.max_new_tokens > model.context:
+        while waiting and len(waiting[-1][0].prompt) + options.max_new_tokens > context:
             yield waiting.pop()[1], "", "too long for the teacher"
         for batch in in_batches(waiting, options.batch_size):
             for _ in decode_steps(model, [reply for reply, _ in batch], options, tokenizer.stop_ids):
@@ -81,12 +96,28 @@ def answers(model: HFModel, tokenizer: AnyTokenizer, asked: Iterator[Question], 
                 batch = [entry for entry in batch if not entry[0].finish]
 
 
-def main(options: Options) -> Path:
-    from xihe.hf.folder import short_name
-    from xihe.hf.models import load_model, load_tokenizer
+def load_teacher(options: Options, saved: Checkpoint | None, tokenizer: Tokenizer) -> tuple[CausalLM, int]:
+    """The model, and its context."""
+    device = choose_device(options.device)
+    if saved:
+        return saved.load().to(device), saved.facts().max_seq_len
+    from xihe.hf.models import load_model  # imports transformers
 
-    path, device = options.output_path, choose_device(options.device)
-    tokenizer, mark = load_tokenizer(options.teacher_path), {"teacher": short_name(options.teacher_path)}
+    foreign = load_model(str(options.teacher_path), device, choose_dtype("auto", device), options.teacher_4bit)
+    return (model := HFModel(foreign.eval(), tokenizer.vocab_size)), model.context
+
+
+def main(options: Options) -> Path:
+    path = options.output_path
+    if saved := options.find_teacher():
+        tokenizer, mark = saved.tokenizer(), {"teacher": saved.label}
+        if not saved.facts().chat:
+            raise UserError(f"{saved.label} continues text, and cannot answer questions. Choose a chat model")
+    else:
+        from xihe.hf.models import load_tokenizer
+
+        name = str(options.teacher_path)
+        tokenizer, mark = load_tokenizer(name), {"teacher": short_name(name)}
     kept, notes = Journal.with_notes(path, mark)
     # A question that failed is asked again only with other settings, which might give another answer.
     settings = fingerprint(mark, options.teacher_4bit, [getattr(options, name) for name in vars(Decoding())])
@@ -98,19 +129,18 @@ def main(options: Options) -> Path:
                 outcomes[note["question"]] = "removed by you"
             elif note["settings"] == settings:
                 outcomes[note["question"]] = note["outcome"]
-        outcomes |= {fingerprint(*(Turn(**turn) for turn in row["messages"][:-1])): "kept" for row in kept.read()}
+        outcomes |= {key_of(parse_chat(row).split_last_answer()[0]): "kept" for row in kept.read()}
         counts = Counter(outcomes.get(key, "new") for key, _ in questions(options, tokenizer))  # finds bad rows now
         if new := counts.pop("new", 0):
             log(f"Asking {new:,} questions; {counts.total():,} were asked before")
-            dtype = choose_dtype("auto", device)
-            model = HFModel(load_model(options.teacher_path, device, dtype, options.teacher_4bit).eval())
+            model, context = load_teacher(options, saved, tokenizer)
             asked = (question for key, question in questions(options, tokenizer) if key not in outcomes)
-            for question, text, outcome in progress_bar(iterable=answers(model, tokenizer, asked, options), total=new):
+            replies = answers(model, context, tokenizer, asked, options)
+            for question, text, outcome in progress_bar(iterable=replies, total=new):
                 counts[outcome] += 1
-                row = {"messages": [turn._asdict() for turn in (*question, Turn("assistant", text))]}
-                rows = [row] if outcome == "kept" else []
+                rows = [answered(question, text).as_row()] if outcome == "kept" else []
                 kept.append(*rows)  # even none: the notes count only while this file exists
-                notes.append({"question": fingerprint(*question), "outcome": outcome, "settings": settings})
+                notes.append({"question": key_of(question), "outcome": outcome, "settings": settings})
 
     failures = ", ".join(
         f"{counts[outcome]:,} {outcome}"

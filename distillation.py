@@ -2,19 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.devices import choose_device, choose_dtype
 from xihe.base.errors import UserError
-from xihe.base.flags import option
+from xihe.base.flags import option, option_by_origin
 from xihe.dataset import train_and_validation
 from xihe.objectives.alignment import AlignedDataset
-from xihe.objectives.distillation import Distillation, Teacher
-from xihe.store.checkpoint import Checkpoint
-from xihe.store.find import find_role
-from xihe.store.weights import weights_fingerprint
+from xihe.objectives.distillation import Distillation, Teacher, TeacherOptions
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
 from xihe.training.run import RunResult
@@ -23,52 +18,40 @@ from xihe.training.updates import DatasetUpdates
 
 
 @dataclass(kw_only=True)
-class Options(FinetuneOptions):
+class Options(TeacherOptions, FinetuneOptions):
     may_change_on_resume = FinetuneOptions.may_change_on_resume | {"teacher_name", "teacher_role", "teacher_path"}
+    usual_start = "Instruct"
 
     model_name: str | None = option(None, "the model to train, if the folder holds several", alias="student_name")
-    teacher_name: str | None = option(None, "the teacher: a model in --save_dir")
-    teacher_role: str = option("Instruct", "that model's role")
-    teacher_path: str | None = option(None, "or a Hugging Face teacher: a folder or hub name")
-    teacher_4bit: bool = option(False, "load that one in 4 bits, with bitsandbytes")
-    init_from: str = option("Instruct", "the student's role to start from")
+    init_from: str = option("", "the student's role to start from (default: Instruct, or else the imported weights)")
     save_as: str | None = option(None, "role to write (default: Distill, or Distill-ULD across vocabularies)")
     temperature: float | None = option(None, "softens both distributions (default: 2 for KL, 1 for ULD)", above=0)
     alpha: float = option(0.5, "weight of the data's own answers; the teacher has the rest", at_least=0, at_most=1)
-    learning_rate: float = option(5e-4, "peak learning rate", above=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if bool(self.teacher_name) == bool(self.teacher_path) or (self.teacher_4bit and not self.teacher_path):
-            raise UserError("name one teacher: --teacher_name, or --teacher_path with or without --teacher_4bit")
-
-
-def native_teacher(saved: Checkpoint, device: torch.device) -> Teacher:
-    model = saved.load().to(device)
-    fingerprint, context = weights_fingerprint(model.state_dict()), model.config.max_position_embeddings
-    return Teacher(model, saved.label, fingerprint, saved.tokenizer(), context)
+    learning_rate: float = option_by_origin(5e-4, 1e-4, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:
-    device, tokenizer = choose_device(options.device), find_start(options).tokenizer()
+    device, student = choose_device(options.device), find_start(options)
+    options, tokenizer = options.with_defaults_for(student), student.tokenizer()
     train, validation = train_and_validation("chat", tokenizer, options)
-    saved = None
-    if options.teacher_path:
+    dtype = choose_dtype(options.dtype, device, student.config().hidden_size)
+    if saved := options.find_teacher():
+        teacher = Teacher.of(saved, device, dtype)
+    else:
         from xihe.hf.models import load_teacher  # imports transformers
 
-        teacher = load_teacher(options.teacher_path, device, choose_dtype(options.dtype, device), options.teacher_4bit)
-    else:
-        saved = find_role(options.save_dir, options.teacher_name, options.teacher_role)
-        teacher = native_teacher(saved, device)
+        teacher = load_teacher(str(options.teacher_path), device, dtype, options.teacher_4bit)
 
-    same = teacher.tokenizer.token_map() == tokenizer.token_map()
-    log(f"Teacher: {teacher.name}, with {'the same vocabulary: KL' if same else 'another vocabulary: ULD'}")
+    same = teacher.shares_tokens_with(tokenizer)
+    log(f"Teacher: {teacher.name}, with {'the same vocabulary: KL' if same else 'another vocabulary or format: ULD'}")
     start, stage = find_stage(options, options.save_as or ("Distill" if same else "Distill-ULD"))
     if saved and saved.name == start.name and saved.is_rewritten_by(stage.target):
         raise UserError(f"this run would replace its own teacher, {saved.label}. Choose another --save_as")
     if not same:
         train, validation = (
-            AlignedDataset.of(data, tokenizer, teacher.tokenizer, teacher.context, options.skip_bad_rows)
+            AlignedDataset.of(
+                data, tokenizer, teacher.tokenizer, teacher.context, options.skip_bad_rows, options.fields
+            )
             for data in (train, validation)
         )
     model = start.load(options.dropout, options.rope_theta)

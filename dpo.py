@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.files import file_fingerprint
-from xihe.base.flags import option
+from xihe.base.flags import option, option_by_origin
 from xihe.dataset import train_and_validation
 from xihe.objectives.dpo import DPO, PAIR_LENGTH, PairUpdates
 from xihe.store.find import AdapterChoice
@@ -18,17 +18,19 @@ from xihe.training.stage import find_stage
 @dataclass(kw_only=True)
 class Options(DPO, AdapterChoice, FinetuneOptions):
     may_change_on_resume = FinetuneOptions.may_change_on_resume | {"peft_method", "adapter_name", "adapter_path"}
+    usual_start = "Instruct"
 
-    init_from: str = option("", "role to start from, which is also the reference (default: Instruct, or the adapter's)")
+    init_from: str = option("", "role to start from, and the reference (default: the adapter's, Instruct or Imported)")
     save_as: str = option("DPO", "role to write")
     max_seq_len: int = option(PAIR_LENGTH, "tokens per chat; longer pairs are dropped", at_least=1, at_most=32768)
-    learning_rate: float = option(1e-5, "peak learning rate", above=0)
+    learning_rate: float = option_by_origin(1e-5, 3e-6, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:
     adapter = options.find_adapter(options.init_from or None)
     name, role = (adapter.base.name, adapter.base.role) if adapter else (options.model_name, options.init_from)
-    start, stage = find_stage(replace(options, model_name=name, init_from=role or "Instruct"), options.save_as)
+    start, stage = find_stage(replace(options, model_name=name, init_from=role), options.save_as)
+    options = options.with_defaults_for(start)
     if options.dropout:
         log("DPO trains without dropout, which would make the model differ from its own reference.")
     if adapter:

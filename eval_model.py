@@ -1,4 +1,4 @@
-"""Compare roles and adapters on documents, chats, preference pairs, multiple choice and fixed prompts."""
+"""Compare roles and adapters on documents, chats, preference pairs, multiple choice and scored answers."""
 
 import json
 from typing import Any
@@ -11,6 +11,8 @@ from xihe.evaluation.options import choose_models
 from xihe.evaluation.page import check_report_path, write_report
 from xihe.evaluation.table import as_text
 
+PRETRAINED_LENGTH = 2048  # batches of such a model's whole context would not fit a laptop
+
 
 def main(options: Options) -> dict[str, Any]:
     if options.report:
@@ -18,6 +20,8 @@ def main(options: Options) -> dict[str, Any]:
     models, reference = choose_models(options)
     # The samples are cut once, to a length that every model knows, so that all are scored on the same ones.
     length = min(saved.facts().max_seq_len for saved in models)
+    if models[0].is_pretrained():
+        length = min(length, PRETRAINED_LENGTH)
     tasks = read_tasks(options, models[0].tokenizer(), length)
 
     comparison = compare(models, reference, tasks, options)

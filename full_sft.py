@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xihe.base.cli import run
-from xihe.base.flags import option
+from xihe.base.flags import option, option_by_origin
 from xihe.dataset import train_and_validation
 from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
@@ -16,11 +16,12 @@ from xihe.training.updates import DatasetUpdates
 @dataclass(kw_only=True)
 class Options(FinetuneOptions):
     save_as: str = option("Instruct", "role to write")
-    learning_rate: float = option(5e-4, "peak learning rate", above=0)
+    learning_rate: float = option_by_origin(5e-4, 1e-4, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:
     start, stage = find_stage(options, options.save_as)
+    options = options.with_defaults_for(start)
     model = start.load(options.dropout, options.rope_theta)
     train, validation = train_and_validation("chat", stage.tokenizer, options)
     return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)

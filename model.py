@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -39,17 +39,27 @@ class XiheConfig:
     num_shared_experts: int = 1
     num_experts_per_topk: int = 2
     norm_topk_prob: bool = True
+    # What pretrained families do differently
+    head_dim: int = 0  # 0: hidden_size / num_attention_heads
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3
+    tie_word_embeddings: bool = True
+    rope_scaling: dict[str, Any] | None = None  # Llama 3's, under transformers' keys
+    vocab_padding: int = 0  # how many of the last embeddings stand for no token
 
     def __post_init__(self) -> None:
         if self.intermediate_size == 0:
             object.__setattr__(self, "intermediate_size", 64 * math.ceil(self.hidden_size * 8 / 3 / 64))
         if self.num_experts_per_topk == 1:  # one weight renormalised is always 1: the router would get no gradient
             object.__setattr__(self, "norm_topk_prob", False)
+        may_be_unset = ("dropout", "num_shared_experts", "head_dim", "rope_scaling", "vocab_padding")
         for name, value in vars(self).items():
-            if not isinstance(value, bool) and name not in ("dropout", "num_shared_experts") and not value > 0:
+            if not isinstance(value, bool) and name not in may_be_unset and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value}")
         hidden, heads, kv_heads = self.hidden_size, self.num_attention_heads, self.num_key_value_heads
-        if hidden % (2 * heads):
+        if self.head_dim == 0 and hidden % heads == 0:
+            object.__setattr__(self, "head_dim", hidden // heads)
+        if self.head_dim <= 0 or self.head_dim % 2:
             raise ValueError(f"hidden_size ({hidden}) must split into num_attention_heads ({heads}) of even size")
         if heads % kv_heads:
             raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
@@ -60,25 +70,31 @@ class XiheConfig:
         if self.use_moe and (hidden % 8 or self.intermediate_size % 8):
             raise ValueError("the experts' grouped_mm needs hidden_size and intermediate_size in multiples of 8")
 
-    @property
-    def head_dim(self) -> int:
-        return self.hidden_size // self.num_attention_heads
-
 
 class RMSNorm(nn.Module):
-    def __init__(self, config: XiheConfig) -> None:
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
-        self.eps = config.rms_norm_eps
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return to_autocast_dtype(F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype))
 
 
+def rope_frequencies(config: XiheConfig, device: torch.device | None = None) -> Tensor:
+    """[D/2] radians per position."""
+    exponents = torch.arange(0, config.head_dim, 2, device=device).float() / config.head_dim
+    frequencies = 1.0 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:  # slow down the waves that are long beside the original context
+        turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        frequencies = (frequencies / scaling["factor"]).lerp(frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+    return frequencies
+
+
 def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """What `rotate` multiplies by: (cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]."""
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
-    angles = positions[:, None, None].float() * (1.0 / config.rope_theta**exponents)
+    angles = positions[:, None, None].float() * rope_frequencies(config, positions.device)
     cos, sin = to_autocast_dtype(angles.cos().to(dtype)), to_autocast_dtype(angles.sin().to(dtype))
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
@@ -96,12 +112,14 @@ class Attention(nn.Module):
 
     def __init__(self, config: XiheConfig, layer: int) -> None:
         super().__init__()
-        hidden, kv_size = config.hidden_size, config.num_key_value_heads * config.head_dim
-        self.layer, self.head_dim = layer, config.head_dim
-        self.q_proj = Linear(hidden, hidden)
-        self.k_proj = Linear(hidden, kv_size)
-        self.v_proj = Linear(hidden, kv_size)
-        self.o_proj = Linear(hidden, hidden)
+        hidden, size = config.hidden_size, config.head_dim
+        self.layer, self.head_dim, self.qk_norm = layer, size, config.qk_norm
+        self.q_proj = Linear(hidden, config.num_attention_heads * size, config.qkv_bias)
+        self.k_proj = Linear(hidden, config.num_key_value_heads * size, config.qkv_bias)
+        self.v_proj = Linear(hidden, config.num_key_value_heads * size, config.qkv_bias)
+        self.o_proj = Linear(config.num_attention_heads * size, hidden)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(size, config.rms_norm_eps), RMSNorm(size, config.rms_norm_eps)
 
     def forward(self, x: Tensor, rope: tuple[Tensor, Tensor], packing: Packing, prefix: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x, *rope)  # [T, H, D], with fewer heads in k and v
@@ -110,6 +128,8 @@ class Attention(nn.Module):
 
     def qkv(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        if self.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
         return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
@@ -169,7 +189,7 @@ class GroupedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, out_features, in_features))
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        return F.grouped_mm(to_autocast_dtype(x), to_autocast_dtype(self.weight).mT, offs=ends)
+        return grouped_linear(x, self.weight, ends)
 
 
 class Experts(nn.Module):
@@ -235,9 +255,9 @@ def balance_loss(probs: Tensor, chosen: Tensor, packing: Packing) -> Tensor:
 class Block(nn.Module):
     def __init__(self, config: XiheConfig, layer: int) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, layer)
-        self.post_attention_layernorm = RMSNorm(config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MoE(config) if config.use_moe else MLP(config.hidden_size, config.intermediate_size)
         self.dropout = nn.Dropout(config.dropout)
 
@@ -262,11 +282,13 @@ class XiheForCausalLM(nn.Module):
         self.gradient_checkpointing = False
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+        self.num_tokens = config.vocab_size - config.vocab_padding  # the ids that may be sampled
         # For prefix tuning: [layers, 2, kv heads, P, D] keys and values that stand before every sample's own.
         self.prefix: Tensor | None = None
         for name, weight in self.named_parameters():
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
+            if name.endswith(("o_proj.weight", "down_proj.weight", ".bias")):
                 nn.init.zeros_(weight)  # every block starts as the identity
             elif weight.ndim > 1:
                 bound = math.sqrt(3 / config.hidden_size)  # standard deviation 1 / sqrt(hidden)
@@ -277,9 +299,10 @@ class XiheForCausalLM(nn.Module):
 
     @classmethod
     def from_state_dict(cls, config: XiheConfig, weights: dict[str, Tensor]) -> Self:
-        """Rebuild a saved model in fp32. A missing, extra or misshapen tensor is an error."""
-        model = cls(config)
-        model.load_state_dict(weights, strict=True)
+        """A model around these very tensors, in their precision. A missing, extra or misshapen one is an error."""
+        with torch.device("meta"):  # shapes alone: no memory, and no random initialisation
+            model = cls(config)
+        model.load_state_dict(weights, strict=True, assign=True)
         return model.eval()
 
     def forward(
@@ -306,7 +329,8 @@ class XiheForCausalLM(nn.Module):
         at: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The forward pass up to the head. Training applies the head inside the loss. `at` is `logits_at`."""
-        return self.run_layers(self.embed_tokens(input_ids), lengths, cache, at)
+        x = self.embed_tokens(input_ids).to(self.norm.weight.dtype)  # frozen matrices may be in half precision
+        return self.run_layers(x, lengths, cache, at)
 
     def run_layers(
         self, x: Tensor, lengths: Sequence[int] | None = None, cache: KVCache | None = None, at: Tensor | None = None
@@ -339,11 +363,11 @@ class XiheForCausalLM(nn.Module):
 
     @property
     def head_weight(self) -> Tensor:
-        """[vocabulary, hidden]: the embeddings are also the output projection."""
-        return self.embed_tokens.weight
+        """[vocabulary, hidden]. When they are tied, the embeddings are also the output projection."""
+        return (self.lm_head or self.embed_tokens).weight
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return KVCache(self.config, rows, capacity, like=self.embed_tokens.weight)
+        return KVCache(self.config, rows, capacity, like=self.norm.weight)
 
 
 class KVCache:
@@ -407,26 +431,35 @@ class CachedPacking(Packing):
 
 
 class Linear(nn.Linear):
-    """nn.Linear without a bias, on the kernel below."""
+    """nn.Linear on the kernel below, by default without a bias."""
 
-    def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__(in_features, out_features, bias=False)
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias)
 
     def reset_parameters(self) -> None:
         """The model initialises all its weights itself."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.training)
+        y = linear(x, self.weight, self.training)
+        return y if self.bias is None else (y + self.bias).to(y.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
     """x @ weight.T. With few rows, as in decoding, the time goes on reading the weight, which a CPU's BLAS leaves to
     one core. So split the weight into slices for bmm, which uses every core."""
+    if not torch.is_autocast_enabled(x.device.type):
+        weight = weight.to(x.dtype)
     if training or not x.is_cpu or x.ndim != 2 or x.size(0) > 32:
         return F.linear(x, weight)
     outputs, inputs = weight.shape
     slices = math.gcd(outputs, 16)
     return torch.bmm(weight.view(slices, -1, inputs), x.T.expand(slices, -1, -1)).view(outputs, -1).T.contiguous()
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """Expert e's rows of x, which stop at `ends[e]`, times weight[e].T."""
+    x = to_autocast_dtype(x)
+    return F.grouped_mm(x, weight.to(x.dtype).mT, offs=ends)
 
 
 def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:

@@ -11,6 +11,7 @@ from xihe.base.errors import UserError
 from xihe.base.flags import REQUIRED, option
 from xihe.dataset import train_and_validation
 from xihe.hf.methods import LEARNING_RATES, MethodOptions, adapt
+from xihe.store.artifact import short_name
 from xihe.training.objective import next_token_loss
 from xihe.training.options import RunOptions
 from xihe.training.run import RunResult
@@ -37,8 +38,8 @@ def main(options: Options) -> RunResult:
     import accelerate  # noqa: F401  # first, so that a missing library is named before any work
     import peft  # noqa: F401
 
-    from xihe.hf.folder import PeftFolder, short_name
-    from xihe.hf.models import load_model, load_tokenizer
+    from xihe.hf.folder import PeftFolder
+    from xihe.hf.models import load_model, load_their_tokenizer, load_tokenizer
     from xihe.hf.trainer import fit_with_trainer, sft_trainer
     from xihe.store.peft_metadata import base_fingerprint
 
@@ -48,7 +49,7 @@ def main(options: Options) -> RunResult:
     train, validation = train_and_validation("chat", tokenizer, options)
     base = load_model(path, device, dtype, four_bit)
     torch.manual_seed(options.seed)
-    model = adapt(base, tokenizer.inner, options, path)
+    model = adapt(base, load_their_tokenizer(path), options, path)
     target = PeftFolder(
         options.save_dir, short_name(path), f"PEFT-{options.adapter_name or options.peft_method}", model
     )

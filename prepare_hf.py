@@ -10,11 +10,12 @@ from xihe.base.cli import run
 from xihe.base.errors import UserError
 from xihe.base.files import replacing_write
 from xihe.base.flags import REQUIRED, Flags, option
+from xihe.data.fields import field_names, field_value
 from xihe.data.hub import dataset_records
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped
 from xihe.data.records import Chat, Document, EmptyText, Record
-from xihe.data.values import as_text, named
+from xihe.data.values import named
 
 
 @dataclass(kw_only=True)
@@ -32,11 +33,11 @@ class Options(Flags):
     max_samples: int | None = option(None, "stop after this many rows, without fetching the rest", at_least=1)
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
 
-    def mapping(self) -> dict[str, list[str]]:
+    def mapping(self) -> dict[str, tuple[str, ...]]:
         """From each key of a known layout to the fields that fill it. Empty: the rows are in a known layout."""
         flags = {"text": self.text_fields, "question": self.question_fields, "system": self.system_field}
         flags |= {"answer": self.answer_field, "chosen": self.chosen_field, "rejected": self.rejected_field}
-        given = {key: [name.strip().lower() for name in names.split(",")] for key, names in flags.items() if names}
+        given = {key: field_names(names) for key, names in flags.items() if names}
         chats = [{"question", "answer"}, {"question", "chosen", "rejected"}, {"chosen", "rejected"}]
         if given and given.keys() != {"text"} and given.keys() - {"system"} not in chats:
             raise UserError(
@@ -46,23 +47,16 @@ class Options(Flags):
         return given
 
 
-def mapped(row: Any, mapping: dict[str, list[str]]) -> dict[str, Any]:
-    fields = named(row)
-    result = {}
-    for key, names in mapping.items():
-        values = {name: fields[name] for name in names if name in fields}
-        if len(names) == 1 and isinstance(fields.get(names[0]), list | dict):  # messages, for the layouts to read
-            result[key] = fields[names[0]]
-        else:
-            result[key] = "\n".join(text for name, value in values.items() if (text := as_text(value, name)).strip())
-    return result
+def mapped(row: Any, mapping: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+    return {key: field_value(named(row), names) for key, names in mapping.items()}
 
 
 def as_row(record: Record) -> dict[str, Any]:
     if isinstance(record, Document):
         return {"text": record.text} | ({"source": record.source} if record.source else {})
-    sides = [[turn._asdict() for turn in chat.turns] for chat in record.parts]
-    return dict(zip(["conversations"] if isinstance(record, Chat) else ["chosen", "rejected"], sides, strict=True))
+    if isinstance(record, Chat):
+        return record.as_row("conversations")
+    return record.chosen.as_row("chosen") | record.rejected.as_row("rejected")
 
 
 def main(options: Options) -> Path:

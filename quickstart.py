@@ -17,10 +17,11 @@ from xihe.base.console import log, printable
 from xihe.base.devices import DEVICE_HELP, choose_device
 from xihe.base.errors import UserError
 from xihe.base.files import write_jsonl
-from xihe.base.flags import Flags, option
+from xihe.base.flags import option
 from xihe.data.cache import TokenFile
+from xihe.data.fields import Fields
 from xihe.data.formats import format_of
-from xihe.data.options import SplitOptions
+from xihe.data.options import ReadOptions, SplitOptions
 from xihe.data.sources import find_files, holds_rows, named_paths, visible_files
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, load_data, train_and_validation
@@ -37,9 +38,8 @@ MAX_QUESTIONS = 320
 
 
 @dataclass(kw_only=True)
-class Options(Flags):
+class Options(ReadOptions):
     data_path: list[str] | None = option(None, "your documents or data files (default: built-in facts)", alias="data")
-    skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
     save_dir: Path = option(Path("out/quickstart"), "folder for the model, its data and its export")
     max_steps: int = option(300, "updates of fine-tuning; pretraining makes half as many", at_least=1)
     seed: int = option(42, "for initial weights and data order", at_least=0)
@@ -49,17 +49,17 @@ class Options(Flags):
         return choose_device(self.device).type == "cpu"
 
 
-def own_rows(paths: list[str], folder: Path) -> list[Path]:
+def own_rows(paths: list[str], folder: Path, named: Fields) -> list[Path]:
     """The user's data files. PDF, Word and the like go through prepare_text.py first."""
     files: list[Path] = []
     documents: list[str] = []
     for path in named_paths(paths):
         found = visible_files(path) if path.is_dir() else [path]
         if any(file.suffix.lower() in SUFFIXES and format_of(file) != "text" for file in found):
-            files += (rows := list(filter(holds_rows, found)))
+            files += (rows := [file for file in found if holds_rows(file, named)])
             documents += [str(file) for file in found if file not in rows]
         else:
-            files += find_files([str(path)])
+            files += find_files([str(path)], named)
     if documents:
         log("\n== Reading the documents ==")
         files.append(xihe.prepare_text(documents, output_path=folder / "own_documents.jsonl"))
@@ -68,7 +68,7 @@ def own_rows(paths: list[str], folder: Path) -> list[Path]:
 
 def stage_settings(paths: list[str], steps: int, options: Options, tokenizer: Tokenizer) -> dict[str, Any]:
     """Updates of a fixed number of tokens, so that the time does not depend on the data."""
-    data = load_data(paths, tokenizer, MAX_SEQ_LEN, skip_bad_rows=options.skip_bad_rows)
+    data = load_data(paths, tokenizer, MAX_SEQ_LEN, None, options.skip_bad_rows, options.fields)
     batch_size = math.ceil(TOKENS_PER_UPDATE / data.samples["length"].mean())
     return {
         "data_path": paths,
@@ -150,16 +150,20 @@ def main(options: Options) -> Model:
     tokenizer, folder = Tokenizer.load(), options.save_dir / "data"
     held_out: dict[str, Any] = {}
     if options.data_path:
-        files = [TokenFile(path, tokenizer, options.skip_bad_rows) for path in own_rows(options.data_path, folder)]
+        options.fields.require_in_one_of(paths := own_rows(options.data_path, folder, options.fields))
+        files = [TokenFile(path, tokenizer, options.skip_bad_rows, options.fields) for path in paths]
         documents, chats = ([str(file.path) for file in files if file.kind == kind] for kind in ("text", "chat"))
         if not documents and not chats:
             raise UserError(f"{', '.join(options.data_path)}: there is no row to train on")
+    elif options.question_fields:
+        raise UserError("--question_fields is for your own table. Name it with --data_path")
     else:
         documents, chats, unseen = ([str(path)] for path in write_starter_data(folder))
         held_out = {"val_path": unseen, "val_ratio": None}
 
     if chats:  # read first, so that a fault in them stops the run before any training
         tuning = stage_settings(chats, options.max_steps, options, tokenizer) | held_out
+        tuning |= {"question_fields": options.question_fields, "answer_field": options.answer_field}
         split = SplitOptions(**{flag.name: tuning[flag.name] for flag in fields(SplitOptions) if flag.name in tuning})
         trained, questions = train_and_validation("chat", tokenizer, split)
         if not documents:  # pretrain on the text of the chats that are not held out

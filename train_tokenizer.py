@@ -15,7 +15,6 @@ from xihe.base.flags import option
 from xihe.convert.tokenizer import write_tokenizer
 from xihe.data.options import DataOptions
 from xihe.data.reader import Skipped, read_records
-from xihe.data.sources import find_files
 from xihe.data.tokenizer import CONTROL_TOKENS, Tokenizer
 from xihe.data.values import as_text, named
 
@@ -43,10 +42,10 @@ def strings_in(value: Any) -> list[str]:
     return [as_text(value, "a value")] if isinstance(value, str) else []
 
 
-def read_texts(files: list[Path], skip_bad_rows: bool) -> Iterator[str]:
+def read_texts(files: list[Path], options: DataOptions) -> Iterator[str]:
     for path in files:
         skipped = Skipped()
-        for texts in read_records(path, strings_in, skipped if skip_bad_rows else None):
+        for texts in read_records(path, strings_in, skipped if options.skip_bad_rows else None, fields=options.fields):
             yield from texts
         skipped.report(path)
 
@@ -74,9 +73,9 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 def main(options: Options) -> Path:
     if (options.output_path / "tokenizer.json").exists():
         raise UserError(f"{options.output_path} already holds a tokenizer. Choose another --output_path, or remove it")
-    files = find_files(options.data_path)
+    files = options.find_files(options.data_path)
     log(f"Learning {options.vocab_size:,} tokens from {len(files)} file(s)")
-    tokenizer = train_bpe(read_texts(files, options.skip_bad_rows), options.vocab_size)
+    tokenizer = train_bpe(read_texts(files, options), options.vocab_size)
     if tokenizer.vocab_size < options.vocab_size:
         raise UserError(f"this text yields only {tokenizer.vocab_size:,} tokens. Add text, or lower --vocab_size")
     write_tokenizer(tokenizer, options.output_path)

@@ -10,6 +10,7 @@ from xihe.base.devices import autocast, choose_device, choose_dtype
 from xihe.base.flags import REQUIRED, option
 from xihe.dataset import train_and_validation
 from xihe.objectives.dpo import DPO, PAIR_LENGTH, pair_log_probs
+from xihe.store.artifact import short_name
 from xihe.training.options import RunOptions
 from xihe.training.run import RunResult
 from xihe.training.updates import DatasetUpdates
@@ -26,8 +27,8 @@ class Options(DPO, RunOptions):
 
 def main(options: Options) -> RunResult:
     from xihe.hf.dpo import dpo_trainer
-    from xihe.hf.folder import ModelFolder, short_name
-    from xihe.hf.models import load_model, load_tokenizer
+    from xihe.hf.folder import ModelFolder
+    from xihe.hf.models import load_model, load_their_tokenizer, load_tokenizer
     from xihe.hf.trainer import fit_with_trainer
     from xihe.hf.wrapper import HFModel
     from xihe.store.peft_metadata import base_fingerprint
@@ -41,7 +42,7 @@ def main(options: Options) -> RunResult:
         one_by_one = [[row] for row in range(len(validation))]
         validation.reference.copy_(pair_log_probs(HFModel(reference), validation, one_by_one))
     target = ModelFolder(options.save_dir, short_name(path), f"TRL-{options.save_as}", model, path)
-    build = dpo_trainer(train, reference, tokenizer.inner, options)
+    build = dpo_trainer(train, reference, load_their_tokenizer(path), options)
     source, base = DatasetUpdates(train, validation, options), {"base_fingerprint": base_fingerprint(path)}
     return fit_with_trainer(build, model, source, options.loss, target, dtype, base)
 

@@ -11,10 +11,10 @@ from gpt_from_scratch.tokenizer import BOS, EOS, Tokenizer
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import replacing_write
+from xihe.data.chatml import as_plain_turns
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import BadRow, Chat, Role, Turn
-from xihe.data.sources import find_files
 
 LABELS: dict[Role, str] = {"system": "系统：", "user": "用户：", "assistant": "助手："}
 
@@ -32,11 +32,11 @@ def read_chats(flags: DataFlags, limit: int | None = None, with_held_back: bool 
 
     chats: list[Chat] = []
     held_back = 0
-    for path in find_files(flags.data_path):
+    for path in flags.find_files(flags.data_path):
         if len(chats) == limit:
             break
         skipped = Skipped()
-        for chat in read_records(path, parse, skipped if flags.skip_bad_rows else None):
+        for chat in read_records(path, parse, skipped if flags.skip_bad_rows else None, fields=flags.fields):
             chats += [chat] if chat else []
             held_back += chat is None
             if len(chats) == limit:
@@ -53,7 +53,7 @@ def _parse_chat(row: Any) -> Chat:
     record = parse_record(row)
     if not isinstance(record, Chat):
         raise BadRow(f"this is a {record.kind} row, and this GPT trains on chats: questions with their answers")
-    return record
+    return as_plain_turns(record)
 
 
 def write_chats(path: Path, chats: Iterable[Chat], **extra_fields: bool) -> None:
@@ -63,7 +63,7 @@ def write_chats(path: Path, chats: Iterable[Chat], **extra_fields: bool) -> None
         raise UserError(f"{path} would hold plain JSONL, so its name must end in .jsonl")
     with replacing_write(path) as file:
         for chat in chats:
-            row = {"conversations": [turn._asdict() for turn in chat.turns], **extra_fields}
+            row = chat.as_row("conversations") | extra_fields
             file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
 
 

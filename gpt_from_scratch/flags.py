@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpt_from_scratch.backend import Device
 from xihe.base.flags import REQUIRED, Flags, option
+from xihe.data.options import ReadOptions
 
 
 @dataclass(kw_only=True)
@@ -14,9 +15,8 @@ class HyphenFlags(Flags):
 
 
 @dataclass(kw_only=True)
-class DataFlags(HyphenFlags):
+class DataFlags(HyphenFlags, ReadOptions):
     data_path: list[str] = option(REQUIRED, "data files or folders, in any layout that Xihe reads", alias="input")
-    skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
 
 
 @dataclass(kw_only=True)

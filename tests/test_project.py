@@ -23,8 +23,8 @@ ROOT_MODULES = {path.stem for path in REPO.glob("*.py")} - {"make_smoke_data"}
 
 # Each imports only those before it. The root scripts stand last, and do not import one another.
 LAYERS = [
-    *("base", "data", "model", "dataset", "adapters", "store", "inference", "training", "objectives", "evaluation"),
-    *("serving", "documents", "synthesis", "starter", "convert", "hf", "api", "scripts", "__main__"),
+    *("base", "data", "model", "dataset", "adapters", "store", "inference", "scoring", "training", "objectives"),
+    *("evaluation", "serving", "documents", "synthesis", "starter", "convert", "hf", "api", "scripts", "__main__"),
 ]
 
 

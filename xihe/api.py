@@ -12,7 +12,7 @@ from xihe.base.flags import from_keywords, option
 from xihe.data.batch import in_batches
 from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow, Chat, Turn
-from xihe.data.tokenizer import AnyTokenizer
+from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
 from xihe.inference.generate import Reply, decode_steps, generate, within_context
 from xihe.inference.sampling import Decoding
@@ -42,7 +42,7 @@ class Model:
 
     name: str
     module: XiheForCausalLM | HFModel = field(repr=False)
-    tokenizer: AnyTokenizer = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
     context: int  # tokens for prompt and answer together
     is_chat: bool
 
@@ -84,15 +84,13 @@ class Model:
                 chat = Chat((*history, Turn("user", _checked(prompt))))
             else:
                 chat = parse_chat({"messages": prompt})
-                if chat.turns[-1].role != "user":
+                if chat.turns[-1].role not in ("user", "tool"):
                     raise BadRow("the last message must be the user's, or a tool's result")
             turns = (Turn("system", _checked(system)), *chat.turns) if system else chat.turns
-            if chat.uses_tools:  # another model's template may write them otherwise
-                self.tokenizer.check(chat)
         except BadRow as error:
             raise UserError(str(error)) from None
         if self.is_chat:
-            return self.tokenizer.chat_prompt(turns)
+            return self.tokenizer.chat_prompt(turns, chat.tools)
         if len(turns) > 1:
             raise UserError(f"{self.name} continues text and has no turns. Give it one text, and no system turn")
         return self.tokenizer.text_prompt(turns[0].content)
@@ -162,8 +160,8 @@ class LoadOptions(RoleOptions):
             raise UserError("--model_path names the whole model. A peft adapter goes there, or in --adapter_path")
         from xihe.hf.models import load_for_inference  # imports transformers
 
-        foreign, tokenizer = load_for_inference(self.model_path, self.adapter_path, device)
-        return Model(self.model_path, foreign, tokenizer, self.max_seq_len or foreign.context, tokenizer.has_template)
+        foreign, tokenizer, is_chat = load_for_inference(self.model_path, self.adapter_path, device)
+        return Model(self.model_path, foreign, tokenizer, self.max_seq_len or foreign.context, is_chat)
 
 
 def load(save_dir: str | PathLike[str] = "out", role: str | None = None, **flags: Any) -> Model:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from xihe.base.devices import choose_device
-from xihe.convert.shells import choose_shell, shell_config, shell_tensors
+from xihe.convert.families import choose_shell, to_hf_config, to_hf_tensors
 from xihe.model import XiheConfig
 from xihe.store.checkpoint import Checkpoint
 
@@ -19,7 +19,7 @@ def stock_device(name: str) -> torch.device:
 
 def new_model(shape: XiheConfig, context: int, **settings: Any) -> Any:
     """With transformers' own initialisation."""
-    stock = shell_config(choose_shell("auto", shape), shape, context, "float32")
+    stock = to_hf_config(choose_shell("auto", shape), shape, context, "float32")
     config = transformers.AutoConfig.for_model(**stock, **settings)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 
@@ -27,7 +27,7 @@ def new_model(shape: XiheConfig, context: int, **settings: Any) -> Any:
 def llama_with_weights(source: Checkpoint, **settings: Any) -> Any:
     ours = source.load()
     model = new_model(ours.config, source.facts().max_seq_len, **settings)
-    model.load_state_dict(shell_tensors("llama", ours.config, ours.state_dict()) | {"lm_head.weight": ours.head_weight})
+    model.load_state_dict(to_hf_tensors("llama", ours.config, ours.state_dict()) | {"lm_head.weight": ours.head_weight})
     return model
 
 

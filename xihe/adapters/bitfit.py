@@ -1,4 +1,4 @@
-"""BitFit (Ben Zaken et al., 2021) trains biases alone. This model has none, so every projection gets one of zeros."""
+"""BitFit (Ben Zaken et al., 2021) trains biases alone. Ours have few or none, so each projection gets a new one."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class BiasedProjection(AdaptedProjection):
 @dataclass(kw_only=True)
 class BitFit(Adapter):
     title = "BitFit"
-    why_not_mergeable = "it adds a bias to every projection, and the model has no biases to hold them"
+    why_not_mergeable = "it adds a bias to every projection, and the stock models have no place for them all"
 
     def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         wrap(model, PROJECTIONS, BiasedProjection)

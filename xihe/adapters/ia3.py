@@ -25,6 +25,9 @@ class ScaledOutput(AdaptedProjection):
     def merged_weight(self) -> Tensor:
         return self.base.weight * self.scale[:, None]
 
+    def merged_bias(self, bias: Tensor) -> Tensor:
+        return bias * self.scale
+
 
 class ScaledInput(AdaptedProjection):
     """For what enters down_proj. Each expert has its own vector."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xihe.model import XiheForCausalLM, to_autocast_dtype
+from xihe.model import XiheForCausalLM, grouped_linear
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -26,9 +26,7 @@ class Projection(Protocol):
 
 def project(x: Tensor, weight: Tensor, ends: Tensor | None = None) -> Tensor:
     """What a projection with this weight would give."""
-    if ends is None:
-        return F.linear(x, weight)
-    return F.grouped_mm(to_autocast_dtype(x), to_autocast_dtype(weight).mT, offs=ends)
+    return F.linear(x, weight) if ends is None else grouped_linear(x, weight, ends)
 
 
 def per_row(vector: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
@@ -45,11 +43,16 @@ class AdaptedProjection(nn.Module):
     def __init__(self, base: Projection) -> None:
         super().__init__()
         self.base = base
-        *self.experts, self.out_features, self.in_features = base.weight.shape  # `experts` is [E], or empty
+        shape: torch.Size = getattr(base, "shape", None) or base.weight.shape  # a 4-bit weight is slow to make
+        *self.experts, self.out_features, self.in_features = shape  # `experts` is [E], or empty
 
     def merged_weight(self) -> Tensor:
         """The one matrix that does the work of both, for the methods that have one."""
         raise NotImplementedError
+
+    def merged_bias(self, bias: Tensor) -> Tensor:
+        """What becomes of the base's bias, if it has one."""
+        return bias
 
 
 def wrap(model: XiheForCausalLM, names: Collection[str], wrapper: Callable[[Projection], nn.Module]) -> None:
@@ -66,10 +69,12 @@ def plain_weights(model: nn.Module, merge: bool) -> dict[str, Tensor]:
 
     `model` is left as it is, so asking twice cannot add an update twice.
     """
-    if isinstance(model, AdaptedProjection):
-        return {"weight": model.merged_weight() if merge else model.base.weight.detach()}
-    if (weight := getattr(model, "weight", None)) is not None:
-        return {"weight": weight.detach()}
+    base = model.base if isinstance(model, AdaptedProjection) else model
+    if (weight := getattr(base, "weight", None)) is not None:
+        bias = getattr(base, "bias", None)
+        if merge and isinstance(model, AdaptedProjection):
+            weight, bias = model.merged_weight(), None if bias is None else model.merged_bias(bias)
+        return {"weight": weight.detach()} | ({} if bias is None else {"bias": bias.detach()})
     return {
         f"{name}.{key}": tensor
         for name, child in model.named_children()

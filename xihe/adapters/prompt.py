@@ -16,10 +16,10 @@ class Prompted(XiheForCausalLM):
 
     def __init__(self, base: XiheForCausalLM, first_tokens: Tensor) -> None:
         nn.Module.__init__(self)  # take over the base's layers instead of making new ones
-        self.config, self.gradient_checkpointing, self.prefix = base.config, base.gradient_checkpointing, None
+        vars(self).update({name: value for name, value in vars(base).items() if not name.startswith("_")})
         for name, child in base.named_children():
             self.add_module(name, child)
-        self.embeddings = nn.Parameter(base.embed_tokens(first_tokens))  # [P, hidden]
+        self.embeddings = nn.Parameter(base.embed_tokens(first_tokens).to(base.norm.weight.dtype))  # [P, hidden]
 
     def prompt(self) -> Tensor:
         return self.embeddings

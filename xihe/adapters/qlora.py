@@ -4,6 +4,7 @@ Each block of 64 weights is divided by its largest magnitude, and each weight th
 levels, two to a byte. The blocks' scales are quantised in the same way, to 8 bits: the "double" quantisation.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from xihe.adapters.lora import LoRA
 from xihe.adapters.projections import PROJECTIONS, Projection, project, wrap
 from xihe.data.tokenizer import Tokenizer
-from xihe.model import XiheForCausalLM
+from xihe.model import XiheConfig, XiheForCausalLM
 
 WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
 
@@ -47,10 +48,10 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 class NF4Projection(nn.Module):
     stays_eager = True  # torch.compile would notice the repeated work, and keep the full matrix after all
 
-    def __init__(self, base: Projection) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.shape = base.weight.shape
-        codes, scales = quantize(base.weight, NF4_LEVELS, WEIGHT_BLOCK)
+        self.shape, self.bias = weight.shape, bias
+        codes, scales = quantize(weight.float(), NF4_LEVELS, WEIGHT_BLOCK)
         mean = scales.double().mean().float()  # the scales are all positive; centred, they use both signs
         scale_codes, scale_scales = quantize(scales - mean, SCALE_LEVELS, SCALE_BLOCK)
         self.codes = _frozen(codes[:, 0::2] << 4 | codes[:, 1::2])  # [blocks, 32]
@@ -66,7 +67,8 @@ class NF4Projection(nn.Module):
         return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        return _DequantizeAndProject.apply(x, self, ends)
+        y = _DequantizeAndProject.apply(x, self, ends)
+        return y if self.bias is None else (y + self.bias).to(y.dtype)
 
 
 class _DequantizeAndProject(torch.autograd.Function):
@@ -82,10 +84,28 @@ class _DequantizeAndProject(torch.autograd.Function):
         return project(gradient.contiguous(), ctx.layer.weight.to(gradient.dtype).mT, ctx.ends), None, None
 
 
+def _in_4_bits(base: Projection) -> NF4Projection:
+    return base if isinstance(base, NF4Projection) else NF4Projection(base.weight, getattr(base, "bias", None))
+
+
+def quantized_model(config: XiheConfig, tensors: Iterable[tuple[str, Tensor]]) -> XiheForCausalLM:
+    """Each projection is quantised as it arrives, so the full base is never in memory."""
+    weights, projections = {}, {}
+    for name, tensor in tensors:
+        if name.endswith("_proj.weight"):
+            projections[name.removesuffix(".weight")], tensor = NF4Projection(tensor), tensor.to("meta")
+        weights[name] = tensor
+    model = XiheForCausalLM.from_state_dict(config, weights)
+    for name, projection in projections.items():
+        projection.bias = getattr(model.get_submodule(name), "bias", None)
+        model.set_submodule(name, projection)
+    return model.eval()
+
+
 @dataclass(kw_only=True)
 class QLoRA(LoRA):
     title = "QLoRA"
 
     def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
-        wrap(model, PROJECTIONS, NF4Projection)  # embeddings, norms and routers stay in fp32
+        wrap(model, PROJECTIONS, _in_4_bits)  # not the embeddings, norms, biases and routers
         return super().attach(model, tokenizer)

@@ -21,6 +21,13 @@ def option(default: Any, help: str, *, positional: bool = False, alias: str = ""
     return field(default=default, metadata={"help": help, "positional": positional, "alias": alias, "bounds": bounds})
 
 
+def option_by_origin(from_scratch: Any, pretrained: Any, help: str, **bounds: float) -> Any:
+    """A flag whose default depends on whether the weights descend from pretrain.py or from an imported model."""
+    help += f" (default: {from_scratch}; {pretrained} for an imported model)"
+    declared = option(None, help, **bounds)  # type: ignore[arg-type]
+    return field(default=None, metadata={**declared.metadata, "by_origin": (from_scratch, pretrained)})
+
+
 @dataclass(kw_only=True)
 class Flags:
     """The base of every script's options. Values are checked whether they come from a shell or from Python."""

@@ -13,9 +13,9 @@ from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import atomic_folder, write_json, write_text
 from xihe.convert.card import CARD_MARK, model_card
+from xihe.convert.families import Shell, choose_shell, to_hf_config, to_hf_tensors, write_safetensors
 from xihe.convert.peft_lora import UnmergedLoRA
-from xihe.convert.shells import Shell, choose_shell, shell_config, shell_tensors, write_safetensors
-from xihe.convert.tokenizer import end_token_id, write_tokenizer
+from xihe.convert.tokenizer import bos_token_id, end_token_id, write_tokenizer
 from xihe.convert.verify import Agreement, verify
 from xihe.model import XiheForCausalLM
 from xihe.store.artifact import new_replaced_folder
@@ -49,23 +49,24 @@ def export(
     model: XiheForCausalLM,
     saved: Saved,
     folder: Path,
-    shell: Shell,
+    wanted: Shell,
     dtype: str,
     unmerged: UnmergedLoRA | None = None,
 ) -> Agreement:
     """Rounds `model`'s weights to `dtype` in place, so that the check sees the conversion and not the rounding."""
-    shell, folder = choose_shell(shell, model.config), folder.resolve()
+    shell, folder = choose_shell(wanted, model.config), folder.resolve()
     tokenizer, facts = saved.tokenizer(), saved.facts()
     stored = getattr(torch, dtype)
     model.load_state_dict({name: tensor.to(stored) for name, tensor in model.state_dict().items()})
     tensors = {
-        name: tensor.to(stored) for name, tensor in shell_tensors(shell, model.config, model.state_dict()).items()
+        name: tensor.to(stored) for name, tensor in to_hf_tensors(shell, model.config, model.state_dict()).items()
     }
 
     with export_draft(folder, saved.save_dir) as draft:
         # No pad_token_id in config.json: transformers would freeze that token's embedding, and it opens documents.
-        ids = {"bos_token_id": tokenizer.end_of_text, "eos_token_id": end_token_id(tokenizer, facts.chat)}
-        write_json(draft / "config.json", shell_config(shell, model.config, facts.max_seq_len, dtype) | ids)
+        ids = {"bos_token_id": bos_token_id(tokenizer), "eos_token_id": end_token_id(tokenizer, facts.chat)}
+        context = model.config.max_position_embeddings if saved.is_pretrained() else facts.max_seq_len
+        write_json(draft / "config.json", to_hf_config(shell, model.config, context, dtype) | ids)
         stopping = {"eos_token_id": list(tokenizer.stop_ids), "pad_token_id": tokenizer.end_of_text}
         write_json(draft / "generation_config.json", ids | stopping)
         write_safetensors(tensors, draft / "model.safetensors")

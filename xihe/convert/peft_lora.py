@@ -1,20 +1,22 @@
-"""A LoRA in peft's format, beside its exported base. vLLM mounts this layout."""
+"""A LoRA to and from peft's format. An export has it beside its base, which is the layout that vLLM mounts."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xihe.adapters.lora import LoRA
-from xihe.adapters.projections import plain_weights
+from xihe.adapters.projections import PROJECTIONS, plain_weights
 from xihe.base.errors import UserError
 from xihe.base.files import write_json
-from xihe.convert.shells import empty_shared_experts, one_tensor_per_expert, write_safetensors
-from xihe.convert.verify import compare_logits, reload
+from xihe.convert.families import empty_shared_experts, one_tensor_per_expert, stack_experts, write_safetensors
+from xihe.convert.verify import compare_logits, probe, reload
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
 from xihe.store.peft_metadata import base_fingerprint, write_peft_metadata
-from xihe.store.weights import trained_weights
+from xihe.store.weights import load_trained_weights, trained_weights
 
 SUBFOLDER = "adapter"  # beside config.json, transformers would load it unasked
 
@@ -51,11 +53,40 @@ class UnmergedLoRA:
         write_peft_metadata(draft / SUBFOLDER, {"base_fingerprint": base_fingerprint(draft)})
         write_safetensors(self._tensors(), draft / SUBFOLDER / "adapter_model.safetensors")
 
+    @torch.no_grad()
     def verify(self, draft: Path, base: XiheForCausalLM, tokenizer: Tokenizer, context: int) -> float:
         """Load it with peft. `base` is the exported one, perhaps rounded, and has the update added to it here."""
         from peft import PeftModel
 
         merged, unmerged = plain_weights(self.adapted, merge=True), plain_weights(self.adapted, merge=False)
         base.load_state_dict({name: w + (merged[name] - unmerged[name]) for name, w in base.state_dict().items()})
-        exported = PeftModel.from_pretrained(reload(draft, remote_code=False)[0], draft / SUBFOLDER, torch_device="cpu")
-        return compare_logits(exported, base, tokenizer, context)[0]
+        exported = PeftModel.from_pretrained(reload(draft), draft / SUBFOLDER, torch_device="cpu")
+        ids = probe(tokenizer, context)
+        return compare_logits(exported(ids).logits, base, ids)
+
+
+_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication")
+
+
+def attach_peft_lora(
+    base: XiheForCausalLM, tokenizer: Tokenizer, settings: dict[str, Any], theirs: dict[str, Tensor]
+) -> tuple[LoRA, XiheForCausalLM]:
+    """From adapter_config.json and the adapter's tensors. A ValueError names what a native LoRA cannot express."""
+    if settings.get("peft_type") != "LORA":
+        raise ValueError(f"it is a {settings.get('peft_type')} adapter, and only LoRA can be imported")
+    if feature := next((name for name in _UNSUPPORTED if settings.get(name)), None):
+        raise ValueError(f"it uses {feature}. Merge it with peft, and import the result")
+    tensors = {}
+    for name, tensor in theirs.items():
+        found = re.fullmatch(r"base_model\.model\.model\.(.*\.(\w+))\.lora_([AB])\.weight", name)
+        if not found or found[2] not in PROJECTIONS:
+            raise ValueError(f"it trains {name}, which is not a projection's LoRA. Merge it with peft, and import that")
+        if ".shared_expert." not in name or base.config.num_shared_experts:  # or else it is an export's zeros
+            tensors[f"{found[1]}.{found[3]}"] = tensor
+    rank, targets = settings["r"], {name.split(".")[-2] for name in tensors}
+    alpha = settings["lora_alpha"] * (rank**0.5 if settings.get("use_rslora") else 1)
+    lora = LoRA(lora_rank=rank, lora_alpha=float(alpha), target_modules=",".join(sorted(targets)))
+    adapted = lora.apply(base, tokenizer)
+    # peft may adapt only some layers. In the others, a new LoRA's B of zeros changes nothing.
+    load_trained_weights(adapted, trained_weights(adapted) | stack_experts(tensors))
+    return lora, adapted

@@ -13,11 +13,12 @@ from filelock import FileLock
 
 from xihe.base.console import log, progress_bar
 from xihe.base.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
+from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import format_of
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, bad_row_error, read_records
 from xihe.data.records import BadRow, Document, Kind, Record
-from xihe.data.tokenizer import AnyTokenizer
+from xihe.data.tokenizer import Tokenizer
 
 RECORD = np.dtype([("start", "<i8"), ("length", "<i8"), ("origin", "<u8")])
 HASH = np.dtype("<u8")
@@ -44,25 +45,32 @@ def _mapped(path: Path, dtype: Any) -> np.ndarray:
 class TokenFile:
     """A data file's `tokens`, which of them are targets, and where its `records` lie. A pair is two records."""
 
-    def __init__(self, path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool) -> None:
+    def __init__(self, path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fields = NO_FIELDS) -> None:
         self.path = path
         self.fingerprint = file_fingerprint(path)
         # The reader's own code is part of the key, so an upgrade can never be served stale tokens.
-        code = [*map(file_fingerprint, sorted(Path(__file__).parent.glob("*.py"))), code_fingerprint(type(tokenizer))]
+        code = [file_fingerprint(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
         cache_home().mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
-        self._folder = cache_home() / fingerprint(self.fingerprint, format_of(path), tokenizer.fingerprint, code)
+        day = tokenizer.format.training_day
+        key = fingerprint(self.fingerprint, format_of(path), vars(fields), tokenizer.fingerprint, day, code)
+        self._folder = cache_home() / key
         self._lock = FileLock(f"{self._folder}.lock")  # ranks wait while one of them tokenizes
         with self._lock:
             if not self._folder.exists():
                 log(f"Tokenizing {path}")
                 with atomic_folder(self._folder) as draft:
-                    _tokenize(path, tokenizer, skip_bad_rows, draft)
+                    _tokenize(path, tokenizer, skip_bad_rows, fields, draft)
         facts = read_json(self._folder / "facts.json")
         self.kind: Kind | None = facts["kind"]
         self.skipped = Skipped(**facts["skipped"])
         if self.skipped.count and not skip_bad_rows:
             raise bad_row_error(path, self.skipped.examples[0])
         self.skipped.report(path)
+        if facts["untrained"]:
+            log(
+                f"{path}: {facts['untrained']:,} earlier answer(s) are context, not targets, because the model's chat "
+                "template drops their reasoning or text from the history. To train on one, end a row with it."
+            )
         self.tokens = _mapped(self._folder / "tokens.bin", facts["dtype"])
         self.is_target = _mapped(self._folder / "targets.bin", np.bool_)
         self.records = _mapped(self._folder / "records.bin", RECORD)
@@ -113,7 +121,7 @@ def _last_answer(is_target: list[bool]) -> list[bool]:
     return [False] * start + is_target[start:]
 
 
-def _tokenize(path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool, folder: Path) -> None:
+def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fields, folder: Path) -> None:
     kind: Kind | None = None
 
     def parse_one_kind(row: Any) -> Record:
@@ -125,7 +133,7 @@ def _tokenize(path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool, folder: 
         tokenizer.check(record)
         return record
 
-    skipped, start = Skipped(), 0
+    skipped, start, untrained = Skipped(), 0, 0
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -133,15 +141,18 @@ def _tokenize(path: Path, tokenizer: AnyTokenizer, skip_bad_rows: bool, folder: 
         (folder / "records.bin").open("wb") as index,
         progress_bar(unit=" rows") as bar,
     ):
-        for chunk in _chunks(read_records(path, parse_one_kind, skipped if skip_bad_rows else None)):
+        for chunk in _chunks(read_records(path, parse_one_kind, skipped if skip_bad_rows else None, fields=fields)):
             parts = [part for record in chunk for part in record.parts]
-            for part, (ids, is_target) in zip(parts, tokenizer.encode_records(parts), strict=True):
+            for part, (ids, is_target, left_out) in zip(parts, tokenizer.encode_records(parts), strict=True):
                 tokens.write(np.array(ids, dtype).tobytes())
                 targets.write(bytes(_last_answer(is_target) if kind == "pair" else is_target))
                 index.write(np.array((start, len(ids), digest(part.origin.encode())), RECORD).tobytes())
                 start += len(ids)
+                untrained += left_out * (kind == "chat")
             bar.update(len(chunk))
         for file in (tokens, targets, index):
             file.flush()
             os.fsync(file.fileno())
-    write_json(folder / "facts.json", {"kind": kind, "dtype": dtype, "skipped": asdict(skipped)})
+    write_json(
+        folder / "facts.json", {"kind": kind, "dtype": dtype, "skipped": asdict(skipped), "untrained": untrained}
+    )

@@ -1,24 +1,22 @@
-"""How a record is laid out, and which parts of it are targets. Training and chat both come here."""
+"""Xihe's own chat format: how a chat is laid out, and which parts of it are targets."""
 
 import json
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from itertools import groupby
+from pathlib import Path
+from typing import Any
 
-from xihe.data.records import Chat, Document
+from xihe.data.records import Chat, Turn
 
 ANSWER_HEADER = "assistant\n"
+CHATML_TEMPLATE = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")  # the same, for other engines
 
 
 class Control(Enum):
     END_OF_TEXT = "<|endoftext|>"
     TURN_START = "<|im_start|>"
     TURN_END = "<|im_end|>"
-
-
-class Encoded(NamedTuple):
-    ids: list[int]
-    is_target: list[bool]
 
 
 def with_tools(system: str, tools: Sequence[dict[str, Any]]) -> str:
@@ -39,15 +37,25 @@ def results_text(results: Sequence[str]) -> str:
     return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
 
 
-def pieces(record: Document | Chat) -> Iterator[tuple[str | Control, bool]]:
-    """Each segment of a record, and whether it is a target. The loss mask comes from here, not from a search."""
-    if isinstance(record, Document):
-        yield Control.END_OF_TEXT, False
-        if record.text.strip():
-            yield record.text, True
-            yield Control.END_OF_TEXT, True
-        return
-    for role, content in record.turns:
+def as_plain_turns(chat: Chat, tools: bool = True, reasoning: bool = True) -> Chat:
+    """The chat with its tools, its reasoning, or both, written into the turns' text."""
+    turns: list[Turn] = []
+    for are_results, run in groupby(chat.turns, key=lambda turn: tools and turn.role == "tool"):
+        if are_results:
+            turns.append(Turn("user", results_text([turn.content for turn in run])))
+            continue
+        for turn in run:
+            text = answer_text(turn.reasoning * reasoning, turn.content, turn.calls * tools)
+            turns.append(Turn(turn.role, text, turn.reasoning * (not reasoning), turn.calls * (not tools)))
+    if tools and chat.tools:
+        system = turns.pop(0).content if turns[0].role == "system" else ""
+        turns.insert(0, Turn("system", with_tools(system, chat.tools)))
+    return Chat(tuple(turns), () if tools else chat.tools)
+
+
+def pieces(chat: Chat) -> Iterator[tuple[str | Control, bool]]:
+    """Each segment of a chat, and whether it is a target. The loss mask comes from here, not from a search."""
+    for role, content, *_ in as_plain_turns(chat).turns:
         yield Control.TURN_START, False
         if role == "assistant":  # header and answer apart, as in chat, where the header ends the prompt
             yield ANSWER_HEADER, False

@@ -1,12 +1,11 @@
 """The layouts that data sets come in, all turned into a Document, a Chat or a Pair."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
-from xihe.data.chatml import answer_text
-from xihe.data.messages import Message, build_chat, read_messages, reasoning_of
-from xihe.data.records import BadRow, Chat, Document, Pair, Record, Turn
-from xihe.data.values import as_json, as_text, named
+from xihe.data.messages import build_chat, is_message, read_messages, reasoning_of
+from xihe.data.records import BadRow, Chat, Document, Pair, Record, Role, Turn
+from xihe.data.values import as_json, as_json_text, as_text, named
 
 _LISTS = ("conversations", "messages", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "questions", "query", "q", "问题", "标准问题", "问")
@@ -17,7 +16,7 @@ EXPECTED = (
     "text; messages; question and answer (问题, 答案); instruction and output; prompt and completion; "
     "or chosen and rejected"
 )
-RENAME = "prepare_hf.py takes other names"
+RENAME = "Name other fields with --question_fields and --answer_field, or convert the file with prepare_hf.py"
 
 
 def is_layout(names: Collection[str]) -> bool:
@@ -61,7 +60,7 @@ def _one_of(row: dict[str, Any], keys: Collection[str]) -> str | None:
     present = [key for key in keys if key in row]
     filled = [key for key in present if row[key] != ""]
     if rival := next((key for key in filled if row[key] != row[filled[0]]), None):
-        raise BadRow(f'the row has both "{filled[0]}" and "{rival}". Choose between them with prepare_hf.py')
+        raise BadRow(f'the row has both "{filled[0]}" and "{rival}". Choose with --question_fields and --answer_field')
     return next(iter(filled or present), None)
 
 
@@ -71,20 +70,22 @@ def _answered(chat: Chat) -> Chat:
     return chat
 
 
-def _as_messages(value: Any, key: str, role: str) -> list[Message]:
-    """Text, a message, or a list of messages."""
+def _as_messages(value: Any, key: str, role: Role) -> list[Turn]:
+    """Text, a message, or a list of messages. Any other object stands for its JSON text."""
+    if isinstance(value, dict) and not is_message(value):
+        return [Turn(role, as_json_text(value, key))]
     if isinstance(value, list | dict):
         return read_messages(value if isinstance(value, list) else [value], key)
-    return [Message(role, as_text(value, key))]
+    return [Turn(role, as_text(value, key))]
 
 
-def _answer(row: dict[str, Any], key: str) -> list[Message]:
+def _answer(row: dict[str, Any], key: str) -> list[Turn]:
     if isinstance(row[key], str) and row[key].strip():
-        return [Message("assistant", answer_text(reasoning_of(row), as_text(row[key], key), []))]
+        return [Turn("assistant", as_text(row[key], key), reasoning_of(row).strip())]
     return _as_messages(row[key], key, "assistant")
 
 
-def _question(row: dict[str, Any]) -> list[Message]:
+def _question(row: dict[str, Any]) -> list[Turn]:
     """The row's question and earlier turns, as messages. Empty if it has none."""
     key = _one_of(row, _QUESTIONS)
     if key and isinstance(row[key], list):
@@ -94,13 +95,10 @@ def _question(row: dict[str, Any]) -> list[Message]:
     )
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow('"history" must be a list of [question, answer] pairs')
-    earlier = [
-        Message(role, as_text(text, "history"))
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    roles: tuple[Role, Role] = ("user", "assistant")
+    earlier = [Turn(role, as_text(text, "history")) for pair in history for role, text in zip(roles, pair, strict=True)]
     parts = [as_text(row[name], name) for name in (key, *_CONTEXTS) if name and name in row]
-    return [*earlier, Message("user", "\n".join(part for part in parts if part.strip()))] if parts else []
+    return [*earlier, Turn("user", "\n".join(part for part in parts if part.strip()))] if parts else []
 
 
 def _pair(row: dict[str, Any]) -> Pair:
@@ -120,7 +118,8 @@ def _pair(row: dict[str, Any]) -> Pair:
         listed = next((key for key in _LISTS if key in row and "prompt" not in row), None)
         shared = read_messages(row[listed], listed) if listed else _question(row)
     chosen, rejected = (build_chat(row, side if side[: len(shared)] == shared else shared + side) for side in sides)
-    if any([turn.role for turn in chat.turns[-2:]] != ["user", "assistant"] for chat in (chosen, rejected)):
+    endings = {tuple(turn.role for turn in chat.turns[-2:]) for chat in (chosen, rejected)}
+    if endings - {("user", "assistant"), ("tool", "assistant")}:
         raise BadRow("each side of a pair must end with a question and its answer")
     if chosen.turns[:-1] != rejected.turns[:-1]:
         raise BadRow("the two sides differ before their last answer, so they do not answer the same question")
@@ -130,19 +129,22 @@ def _pair(row: dict[str, Any]) -> Pair:
 PROMPT_LAYOUTS = [("prompt",), ("question",), ("instruction",), ("query",), ("问题",)]
 
 
-def parse_prompts(value: Any, by_line: bool) -> list[Chat]:
-    """A chat or a pair up to its last answer, which may be missing. Or a text, or each of its lines."""
+class Prompt(NamedTuple):
+    chat: Chat  # up to its last answer
+    answer: Turn | None = None  # that answer, if the row has one
+
+
+def parse_prompts(value: Any, by_line: bool) -> list[Prompt]:
+    """A chat or a pair, whose last answer may be missing. Or a text, or each of its lines."""
     try:
-        record = parse_record(value)
+        record, has_answer = parse_record(value), True
     except BadRow as error:
         try:
-            record = parse_record(named(value) | {"answer": "to come"})
+            record, has_answer = parse_record(named(value) | {"answer": "to come"}), False
         except BadRow:
             raise error from None
     if isinstance(record, Document):
         texts = map(str.strip, record.text.splitlines()) if by_line else [record.text]
-        return [Chat((Turn("user", text),)) for text in texts if text.strip()]
-    turns = record.parts[0].turns
-    return [
-        Chat(turns[: max(at for at, turn in enumerate(turns) if turn.role == "assistant")], record.parts[0].uses_tools)
-    ]
+        return [Prompt(Chat((Turn("user", text),))) for text in texts if text.strip()]
+    chat, answer = record.parts[0].split_last_answer()
+    return [Prompt(chat, answer if has_answer else None)]

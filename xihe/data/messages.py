@@ -1,14 +1,13 @@
-"""A list of messages, in any of the common forms, as a Chat. Tools and reasoning become text."""
+"""A list of messages, in any of the common forms, as a Chat."""
 
 import json
-from itertools import groupby, pairwise
-from typing import Any, NamedTuple, cast
+from itertools import pairwise
+from typing import Any
 
-from xihe.data.chatml import answer_text, results_text, with_tools
 from xihe.data.records import BadRow, Chat, EmptyText, Role, Turn
 from xihe.data.values import as_json, as_text, named
 
-_ROLES = {
+_ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "function_call"), "assistant"),
@@ -18,10 +17,11 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _MEDIA = ("images", "image", "videos", "audios")
 
 
-class Message(NamedTuple):
-    role: str  # a turn's, or "tool"
-    text: str
-    calls_tools: bool = False
+def is_message(value: Any) -> bool:
+    """Whether an object is a turn of a chat, and not data that happens to have a key such as "from"."""
+    fields = named(value)
+    role = str(fields.get("role", fields.get("from"))).strip().lower()
+    return role in _ROLES and any(key in fields for key in ("content", "value", "tool_calls", "function_call"))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -43,7 +43,7 @@ def reasoning_of(fields: dict[str, Any]) -> str:
     return next((as_text(fields[key], key) for key in _REASONING if fields.get(key)), "")
 
 
-def _message(role_name: str, fields: dict[str, Any]) -> Message:
+def _message(role_name: str, fields: dict[str, Any]) -> Turn:
     role = _ROLES.get(role_name.strip().lower())
     if role is None:
         raise BadRow(f"the role {role_name!r} is not supported. Roles are: {', '.join(_ROLES)}")
@@ -72,8 +72,7 @@ def _message(role_name: str, fields: dict[str, Any]) -> Message:
     reasoning, text = "\n".join(filter(None, thoughts)), "\n".join(texts)
     if role != "assistant" and (calls or reasoning):
         raise BadRow(f"only the assistant can reason or call tools, but a {role} turn does")
-    # Reasoning with nothing after it is no answer, and is left empty here so that it is refused as one.
-    return Message(role, answer_text(reasoning, text, calls) if calls or text.strip() else text, bool(calls))
+    return Turn(role, text, reasoning.strip(), tuple(calls))
 
 
 def _are_parts(content: Any) -> bool:
@@ -84,7 +83,7 @@ def _are_parts(content: Any) -> bool:
     )
 
 
-def read_messages(value: Any, key: str) -> list[Message]:
+def read_messages(value: Any, key: str) -> list[Turn]:
     listed = as_json(value, key) if isinstance(value, str) else value
     if not isinstance(listed, list) or not all(isinstance(message, dict) for message in listed):
         raise BadRow(f'"{key}" must be a list of objects, such as {{"role": "user", "content": "..."}}')
@@ -107,31 +106,22 @@ def _tools(row: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool} for tool in tools]
 
 
-def build_chat(row: dict[str, Any], messages: list[Message]) -> Chat:
+def build_chat(row: dict[str, Any], messages: list[Turn]) -> Chat:
     """`row` may hold a system turn and tools. The chat need not have an answer yet."""
     if media := next((key for key in _MEDIA if row.get(key)), None):
         raise BadRow(f'this chat has "{media}", and the model reads only text')
     system = as_text(row.get("system", row.get("system_prompt", "")), "system")
-    if Message("system", system) not in messages:
-        messages = [Message("system", system), *messages]
-    messages = [message for message in messages if message.role != "system" or message.text]
-    if not any(message.role == "user" for message in messages):
+    if Turn("system", system) not in messages:
+        messages = [Turn("system", system), *messages]
+    turns = [turn for turn in messages if turn.role != "system" or turn.content]
+    if not any(turn.role == "user" for turn in turns):
         raise BadRow("the chat has no user turn")
-    for number, (before, message) in enumerate(pairwise([Message("system", ""), *messages]), 1):
-        if message.role in ("user", "assistant") and not message.text.strip():
-            raise EmptyText(f"turn {number} ({message.role}) is empty")
-        if message.role == "tool" != before.role and "<tool_call>" not in before.text:
+    for number, (before, turn) in enumerate(pairwise([Turn("system", ""), *turns]), 1):
+        if turn.role in ("user", "assistant") and not turn.content.strip() and not turn.calls:  # reasoning is no answer
+            raise EmptyText(f"turn {number} ({turn.role}) is empty")
+        if turn.role == "tool" != before.role and not before.calls and "<tool_call>" not in before.content:
             raise BadRow(f"turn {number} is a tool's result, but no tool call comes before it")
-
-    turns: list[Turn] = []
-    for is_result, run in groupby(messages, key=lambda message: message.role == "tool"):
-        if is_result:
-            turns.append(Turn("user", results_text([message.text for message in run])))
-        else:
-            turns += [Turn(cast(Role, message.role), message.text) for message in run]
-    if tools := _tools(row):
-        turns.insert(0, Turn("system", with_tools(turns.pop(0).content if turns[0].role == "system" else "", tools)))
-    return Chat(tuple(turns), uses_tools=bool(tools) or any(message.calls_tools for message in messages))
+    return Chat(tuple(turns), tuple(_tools(row)))
 
 
 def parse_chat(row: dict[str, Any]) -> Chat:

@@ -9,6 +9,7 @@ import numpy as np
 
 from xihe.base.console import log
 from xihe.base.errors import UserError
+from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.sources import find_sources
 
 MAX_WEIGHT = 1000
@@ -20,8 +21,8 @@ class Source(NamedTuple):
     weight: float
 
 
-def weighted_sources(paths: Sequence[str], typed: str) -> list[Source]:
-    sources = find_sources(paths)
+def weighted_sources(paths: Sequence[str], typed: str, fields: Fields = NO_FIELDS) -> list[Source]:
+    sources = find_sources(paths, fields)
     try:
         weights = [float(weight) for weight in re.split(r"[,，\s]+", typed.strip())]
     except ValueError:

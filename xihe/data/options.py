@@ -1,15 +1,42 @@
 """The flags that say which data to read, and how to cut and split it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
 
 from xihe.base.errors import UserError
 from xihe.base.flags import REQUIRED, Flags, option
+from xihe.data.fields import Fields, field_names
+from xihe.data.sources import find_files
 
 
 @dataclass(kw_only=True)
-class DataOptions(Flags):
-    data_path: list[str] = option(REQUIRED, "data files or folders, spaced or with commas", positional=True)
+class ReadOptions(Flags):
+    needs_answers: ClassVar[bool] = True
+
+    question_fields: str = option("", "for a table of chats: the question's column, or several with commas")
+    answer_field: str = option("", "and the answer's column")
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        question, answer = self.fields.question, self.fields.answer
+        if len(answer) > 1 or (answer and not question) or (question and not answer and self.needs_answers):
+            raise UserError(f"give {self.spell('question_fields')} together with one {self.spell('answer_field')}")
+
+    @property
+    def fields(self) -> Fields:
+        return Fields(field_names(self.question_fields), field_names(self.answer_field))
+
+    def find_files(self, paths: Sequence[str]) -> list[Path]:
+        self.fields.require_in_one_of(files := find_files(paths, self.fields))
+        return files
+
+
+@dataclass(kw_only=True)
+class DataOptions(ReadOptions):
+    data_path: list[str] = option(REQUIRED, "data files or folders, spaced or with commas", positional=True)
 
 
 @dataclass(kw_only=True)

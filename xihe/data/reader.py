@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from xihe.base.console import log
 from xihe.base.errors import UserError
+from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import Layouts, find_layout, read_rows
 from xihe.data.layouts import split_row
 from xihe.data.records import BadRow, Row
@@ -31,12 +32,18 @@ def bad_row_error(path: Path, problem: str) -> UserError:
 
 
 def read_records(
-    path: Path, parse: Callable[[Any], RecordT], skipped: Skipped | None = None, layouts: Layouts = ()
+    path: Path,
+    parse: Callable[[Any], RecordT],
+    skipped: Skipped | None = None,
+    layouts: Layouts = (),
+    fields: Fields = NO_FIELDS,
 ) -> Iterator[RecordT]:
     """Parse each row of a file. A bad row is an error, or is counted in `skipped` when that is given.
 
     `layouts` are further sets of columns that a table's header may have.
     """
+    if fields.are_in(path):
+        return parse_rows(path, read_rows(path, fields.columns), lambda row: parse(fields.apply(row)), skipped)
     return parse_rows(path, read_rows(path, find_layout(path, layouts)[0]), parse, skipped)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 Kind = Literal["text", "chat", "pair"]
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 
 
 class Row(NamedTuple):
@@ -26,6 +26,14 @@ class EmptyText(BadRow):
 class Turn(NamedTuple):
     role: Role
     content: str
+    reasoning: str = ""
+    calls: tuple[dict[str, Any], ...] = ()  # of tools, each with a name and arguments
+
+    def as_message(self) -> dict[str, Any]:
+        """As chat templates take it, and as Xihe writes it."""
+        calls = [{"type": "function", "function": call} for call in self.calls]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": self.role, "content": self.content} | {key: value for key, value in more.items() if value}
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,8 @@ class Document:
 @dataclass(frozen=True)
 class Chat:
     kind: ClassVar[Kind] = "chat"
-    turns: tuple[Turn, ...]  # tools and reasoning are text in them, as chatml.py writes it
-    uses_tools: bool = False
+    turns: tuple[Turn, ...]
+    tools: tuple[dict[str, Any], ...] = ()  # in OpenAI's layout
 
     @property
     def origin(self) -> str:
@@ -59,6 +67,13 @@ class Chat:
     @property
     def parts(self) -> tuple["Chat"]:
         return (self,)
+
+    def split_last_answer(self) -> tuple["Chat", Turn]:
+        at = max(at for at, turn in enumerate(self.turns) if turn.role == "assistant")
+        return Chat(self.turns[:at], self.tools), self.turns[at]
+
+    def as_row(self, key: str = "messages") -> dict[str, Any]:
+        return {key: [turn.as_message() for turn in self.turns]} | ({"tools": list(self.tools)} if self.tools else {})
 
 
 @dataclass(frozen=True)
@@ -83,4 +98,4 @@ Record = Document | Chat | Pair
 
 def as_messages(question: str, answer: str) -> list[dict[str, str]]:
     """One exchange in the layout that Xihe writes."""
-    return [Turn("user", question)._asdict(), Turn("assistant", answer)._asdict()]
+    return [Turn("user", question).as_message(), Turn("assistant", answer).as_message()]

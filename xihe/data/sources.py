@@ -6,6 +6,7 @@ from pathlib import Path
 
 from xihe.base.console import log
 from xihe.base.errors import UserError
+from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import UnknownColumns, format_of, read_rows
 
 # Skipped: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
@@ -25,12 +26,12 @@ def named_paths(typed: Sequence[str]) -> list[Path]:
     return paths
 
 
-def find_sources(typed: Sequence[str]) -> list[tuple[Path, list[Path]]]:
-    return [(path, _files_in(path) if path.is_dir() else [path]) for path in named_paths(typed)]
+def find_sources(typed: Sequence[str], fields: Fields = NO_FIELDS) -> list[tuple[Path, list[Path]]]:
+    return [(path, _files_in(path, fields) if path.is_dir() else [path]) for path in named_paths(typed)]
 
 
-def find_files(typed: Sequence[str]) -> list[Path]:
-    return [file for _, files in find_sources(typed) for file in files]
+def find_files(typed: Sequence[str], fields: Fields = NO_FIELDS) -> list[Path]:
+    return [file for _, files in find_sources(typed, fields) for file in files]
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -51,21 +52,21 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _walk(path, visited)
 
 
-def holds_rows(path: Path) -> bool:
+def holds_rows(path: Path, fields: Fields = NO_FIELDS) -> bool:
     """A table counts only with a known header: folders hold tables of credits and statistics too."""
     if format_of(path) not in ("csv", "excel"):
         return format_of(path) in ("json", "parquet")
     try:
         next(read_rows(path), None)
     except UnknownColumns:
-        return False
+        return fields.are_in(path)
     return True
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, fields: Fields) -> list[Path]:
     """Text files are used only if there is no JSON, Parquet or table, beside which they are probably a README."""
     visible = visible_files(folder)
-    files = list(filter(holds_rows, visible))
+    files = [path for path in visible if holds_rows(path, fields)]
     if not files and any(format_of(path) == "document" for path in visible):
         raise UserError(
             f"{folder} holds documents, such as PDF or Word. Turn them into rows with prepare_text.py first"

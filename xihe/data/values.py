@@ -58,3 +58,19 @@ def as_json(value: Any, name: str) -> Any:
     except (ValueError, TypeError, RecursionError) as error:
         raise BadRow(f'"{name}" is not valid JSON ({error})') from None
     return data
+
+
+def as_json_text(value: Any, name: str) -> str:
+    """An object or a list on one line, with its numbers as they were typed."""
+
+    def write(item: Any) -> str:
+        if isinstance(item, dict):
+            return "{" + ", ".join(f"{write(str(key))}: {write(inner)}" for key, inner in item.items()) + "}"
+        if isinstance(item, list):
+            return f"[{', '.join(map(write, item))}]"
+        return str(item) if isinstance(item, Number) else json.dumps(item, ensure_ascii=False, allow_nan=False)
+
+    try:
+        return as_text(write(value), name)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise BadRow(f'"{name}" is not valid JSON ({error})') from None

@@ -1,15 +1,17 @@
-"""Fixed prompts under fixed decoding: what each model says, whether it stops, and how much it repeats itself."""
+"""Fixed prompts under fixed decoding: what each model says, whether that is right, and whether it stops."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
 from xihe.base.console import progress_bar
 from xihe.data.batch import in_batches
+from xihe.data.chatml import answer_text, as_plain_turns
 from xihe.data.formats import format_of
-from xihe.data.layouts import PROMPT_LAYOUTS, parse_prompts
-from xihe.data.records import Chat
+from xihe.data.layouts import PROMPT_LAYOUTS, Prompt, parse_prompts
+from xihe.data.records import Chat, Turn
+from xihe.evaluation.grading import Grader
 from xihe.evaluation.task import Entry, Scores, Task, count_fitting, read_entry
-from xihe.inference.generate import Reply, generate
+from xihe.inference.generate import Reply, decode_steps
 from xihe.model import XiheForCausalLM
 from xihe.store.seen import question_hashes
 
@@ -23,6 +25,13 @@ def repetition(tokens: Sequence[int]) -> float:
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
+def _as_text(prompt: Prompt) -> Prompt:
+    """A reference's tool calls are compared as text. Its reasoning is not compared."""
+    if not (answer := prompt.answer):
+        return prompt
+    return prompt._replace(answer=Turn("assistant", answer_text("", answer.content, answer.calls)))
+
+
 class Answers(Task):
     """A chat model gets each prompt in its template; any other continues the last question as plain text."""
 
@@ -30,30 +39,45 @@ class Answers(Task):
         self.entry = entry
         by_line = all(format_of(path) == "text" for path in entry.files)
         rows, skipped = read_entry(entry, PROMPT_LAYOUTS, lambda value: parse_prompts(value, by_line))
-        read = [prompt for row in rows for prompt in row]
-        self.hashes = question_hashes([prompt.origin for prompt in read])[:, None]
-        self.prompts = [prompt for prompt in read if len(self._tokens(prompt, chat=True)) < entry.max_seq_len]
+        read = [_as_text(prompt) for row in rows for prompt in row]
+        references = [prompt.answer.content for prompt in read if prompt.answer]
+        self.grader = Grader(references) if references else None
+        read = [read[row] for row in entry.subset(len(read))]
+        self.hashes = question_hashes([prompt.chat.origin for prompt in read])[:, None]
+        self.prompts = [one for one in read if len(self._tokens(one.chat, chat=True)) < entry.max_seq_len]
         self.counts = count_fitting(entry, "prompts", len(read), len(self.prompts), skipped)
 
     def _tokens(self, prompt: Chat, chat: bool) -> list[int]:
         tokenizer = self.entry.tokenizer
-        return tokenizer.chat_prompt(prompt.turns) if chat else tokenizer.text_prompt(prompt.turns[-1].content)
+        if chat:
+            return tokenizer.chat_prompt(prompt.turns, prompt.tools)
+        return tokenizer.text_prompt(prompt.turns[-1].content)
 
-    def _judge(self, prompt: Chat, reply: Reply) -> Scores:
+    def _judge(self, prompt: Prompt, reply: Reply) -> Scores:
         stopped = reply.finish == "stop"
         tokens = reply.tokens[:-1] if stopped else reply.tokens
         text, repeated = self.entry.tokenizer.decode(tokens), repetition(tokens)
+        grades = self.grader.grade(text, prompt.answer.content) if self.grader and prompt.answer else {}
         faults = {"did not stop": not stopped, "repeats itself": repeated > LOOPING, "empty": not text.strip()}
-        shown = [f"{role}: {content}" if len(prompt.turns) > 1 else content for role, content in prompt.turns]
+        faults = {"wrong": grades.get("right") is False} | faults
+        turns = as_plain_turns(prompt.chat).turns
+        shown = "\n".join(f"{turn.role}: {turn.content}" if len(turns) > 1 else turn.content for turn in turns)
         facts = {"stopped": stopped, "repetition": repeated, "tokens": len(tokens)}
-        return {"prompt": "\n".join(shown), "answer": text, **facts, "failures": [f for f in faults if faults[f]]}
+        return {"prompt": shown, "answer": text, **grades, **facts, "failures": [f for f in faults if faults[f]]}
+
+    def _replies(self, model: XiheForCausalLM, chat: bool) -> list[Reply]:
+        """Prompts of like length share a batch."""
+        options, replies = self.entry.options, [Reply(self._tokens(prompt.chat, chat)) for prompt in self.prompts]
+        batches = in_batches(sorted(replies, key=lambda reply: len(reply.prompt)), options.batch_size or 32)
+        for batch in progress_bar(iterable=batches, desc="answering", unit=" batches"):
+            for _ in decode_steps(model, batch, options, self.entry.tokenizer.stop_ids):
+                pass
+        return replies
 
     def score(self, model: XiheForCausalLM, chat: bool) -> Scores:
-        options, replies = self.entry.options, []
-        for rows in progress_bar(iterable=in_batches(range(len(self.prompts)), options.batch_size), desc="answering"):
-            prompts = [self._tokens(self.prompts[row], chat) for row in rows]
-            replies += generate(model, prompts, options, self.entry.tokenizer.stop_ids)
-        answers = list(map(self._judge, self.prompts, replies))
+        answers = list(map(self._judge, self.prompts, self._replies(model, chat)))
         means = {"stop_rate": "stopped", "repetition_rate": "repetition", "mean_length": "tokens"}
-        rates = {name: fmean(answer[key] for answer in answers) for name, key in means.items()}
-        return rates | {"failure_rate": fmean(bool(answer["failures"]) for answer in answers), "answers": answers}
+        scores: Scores = {name: fmean(answer[key] for answer in answers) for name, key in means.items()}
+        if self.grader and (graded := [answer for answer in answers if "reference" in answer]):
+            scores |= self.grader.summarize(graded)
+        return scores | {"failure_rate": fmean(bool(answer["failures"]) for answer in answers), "answers": answers}

@@ -84,6 +84,7 @@ class Choices(Task):
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         read, skipped = read_entry(entry, CHOICE_LAYOUTS, partial(parse_question, style=entry.options.choice_style))
+        read = [read[row] for row in entry.subset(len(read))]
         self.hashes = question_hashes([question.text for question in read])[:, None]
         self.questions: list[Question] = []
         self.samples: list[Sample] = []  # one for each option
@@ -101,7 +102,7 @@ class Choices(Task):
     def log_likelihoods(self, model: XiheForCausalLM) -> list[np.ndarray]:
         """Of each question's options, summed over their tokens."""
         device, sums = device_of(model), []
-        batches = in_batches(range(len(self.samples)), self.entry.options.batch_size)
+        batches = in_batches(range(len(self.samples)), self.entry.batch_size)
         for rows in progress_bar(iterable=batches, desc="scoring", unit=" batches"):
             batch = Batch.pack([self.samples[row] for row in rows]).to(device)
             per_token = -token_losses(model, batch)[0].cpu()

@@ -11,6 +11,7 @@ from xihe.base.console import log
 from xihe.base.devices import choose_device
 from xihe.base.errors import UserError
 from xihe.data.cache import TokenFile
+from xihe.data.fields import Fields
 from xihe.data.formats import find_layout
 from xihe.data.layouts import PROMPT_LAYOUTS
 from xihe.data.sources import find_sources
@@ -29,7 +30,9 @@ from xihe.store.find import Saved
 from xihe.store.seen import Seen
 
 
-def _holds(path: Path) -> str:
+def _holds(path: Path, fields: Fields) -> str:
+    if fields.are_in(path):
+        return "documents, chats or pairs" if fields.answer else "prompts"
     columns, keys = find_layout(path, [*CHOICE_LAYOUTS, *PROMPT_LAYOUTS])
     if columns in CHOICE_LAYOUTS:
         return "multiple choice"
@@ -41,7 +44,7 @@ def _holds(path: Path) -> str:
 
 
 def _task(entry: Entry) -> Task:
-    kinds = {_holds(path): path for path in entry.files}
+    kinds = {_holds(path, entry.options.fields): path for path in entry.files}
     if len(kinds) > 1:
         found = "; ".join(f"{path} holds {kind}" for kind, path in kinds.items())
         raise UserError(f"{entry.path} mixes kinds of data: {found}. Name each on its own")
@@ -50,18 +53,19 @@ def _task(entry: Entry) -> Task:
     if "prompts" in kinds:
         return Answers(entry)
     options = entry.options
-    of_pairs = TokenFile(entry.files[0], entry.tokenizer, options.skip_bad_rows).kind == "pair"
+    of_pairs = TokenFile(entry.files[0], entry.tokenizer, options.skip_bad_rows, options.fields).kind == "pair"
     if of_pairs:  # one default length whatever the role, so that scores before and after DPO are of the same pairs
         entry = replace(entry, max_seq_len=options.max_seq_len or PAIR_LENGTH)
-    data = load_data([str(entry.path)], entry.tokenizer, entry.max_seq_len, skip_bad_rows=options.skip_bad_rows)
+    data = load_data([str(entry.path)], entry.tokenizer, entry.max_seq_len, None, options.skip_bad_rows, options.fields)
     return Preferences(entry, data) if data.kind == "pair" else Records(entry, data)
 
 
 def read_tasks(options: EvalOptions, tokenizer: Tokenizer, trained_length: int) -> list[Task]:
     def entries(typed: list[str] | None) -> list[Entry]:
-        sources = find_sources(typed) if typed else []
+        sources = find_sources(typed, options.fields) if typed else []
         return [Entry(*source, tokenizer, options.max_seq_len or trained_length, options) for source in sources]
 
+    options.find_files([*(options.data_path or []), *(options.prompts or [])])
     return [*(_task(entry) for entry in entries(options.data_path)), *map(Answers, entries(options.prompts))]
 
 

@@ -8,6 +8,7 @@ from xihe.base.devices import DEVICE_HELP
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint
 from xihe.base.flags import option
+from xihe.data.options import ReadOptions
 from xihe.inference.sampling import GreedyByDefault
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import RoleOptions, Saved, find_saved, saved_files
@@ -15,22 +16,24 @@ from xihe.store.runs import read_record
 
 
 @dataclass(kw_only=True)
-class EvalOptions(GreedyByDefault, RoleOptions):
+class EvalOptions(GreedyByDefault, ReadOptions, RoleOptions):
+    needs_answers = False
+
     compare: list[str] | None = option(None, "roles and adapters to put side by side, such as Base,CPT,LoRA-Poems")
     reference: str | None = option(None, "on pairs, also score what was gained since this role, as DPO does")
 
     data_path: list[str] | None = option(None, "files or folders, each scored on its own", positional=True)
-    prompts: list[str] | None = option(None, "answer these: a text file with one a line, or the questions of chats")
-    skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
+    prompts: list[str] | None = option(None, "answer these, and score the answers if the rows have their own")
+    max_samples: int | None = option(None, "score only this many of each file, drawn by --seed", at_least=1)
     max_seq_len: int | None = option(
         None, "tokens per sample (default: the shortest trained length; 1024 for pairs)", at_least=1, at_most=32768
     )
     choice_style: Literal["text", "letter"] = option("text", "score each option's own text, or list them and score A-D")
 
     max_new_tokens: int = option(128, "longest answer", at_least=1, at_most=32768)
-    seed: int | None = option(0, "for sampling; every model and prompt starts from it", at_least=0, below=2**63)
+    seed: int | None = option(0, "for --max_samples, and for each prompt's sampling", at_least=0, below=2**63)
 
-    batch_size: int = option(8, "samples per batch; the result does not depend on it", at_least=1)
+    batch_size: int | None = option(None, "changes no result (default: 8, and 32 for prompts)", at_least=1)
     device: str = option("auto", DEVICE_HELP)
     json: bool = option(False, "print one JSON object instead of the table")
     report: Path | None = option(None, "also write one self-contained HTML page here")

@@ -29,7 +29,7 @@ def check_report_path(path: Path) -> None:
 def curves(run_dir: Path) -> dict[str, Any] | None:
     """Points and ticks in percent of the plot, from its top left. None for weights that have no record."""
     rows = read_metrics(run_dir)
-    if not rows:
+    if not any(row["step"] for row in rows):
         return None
     from matplotlib.ticker import MaxNLocator  # slow to import
 
@@ -55,16 +55,21 @@ def costs(run_dir: Path) -> str:
     return ", ".join(parts + ([] if run["status"] == "finished" else [run["status"]]))
 
 
+def _worst_first(row: tuple[dict[str, Any], ...]) -> list[float]:
+    """By the last model, which is usually the tuned one, then by those before it. Unscored rows keep their order."""
+    return [answer.get("f1", 1.0) if answer.get("right") is None else answer["right"] for answer in reversed(row)]
+
+
 def write_report(path: Path, comparison: Comparison) -> None:
     import jinja2
 
     columns, names = comparison.columns, comparison.model_names()
     records = [record_of(column.saved.run_dir) for column in columns]
-    answers = [
-        (data_name, list(zip(*(column.scores[number]["answers"] for column in columns), strict=True)))
-        for number, data_name in enumerate(comparison.data_names())
-        if "answers" in columns[0].scores[number]
-    ]
+    answers = []
+    for number, data_name in enumerate(comparison.data_names()):
+        if "answers" in (results := [column.scores[number] for column in columns])[0]:
+            rows = sorted(zip(*(scores["answers"] for scores in results), strict=True), key=_worst_first)
+            answers.append((data_name, rows, [scores.get("confusions", []) for scores in results]))
     # Prompts, answers and file names are anyone's text, so every value is escaped.
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = templates.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")).render(

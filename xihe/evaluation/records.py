@@ -16,6 +16,8 @@ class Records(Task):
     """The loss on a document's tokens, or on a chat's answers."""
 
     def __init__(self, entry: Entry, data: Dataset | Pairs) -> None:
+        if entry.options.max_samples:
+            data = data.select(entry.subset(len(data)))
         self.entry, self.data = entry, data
         summary, scored = data.summary(), data.chosen if isinstance(data, Pairs) else data
         self.counts = {key: summary[key] for key in COUNTS}
@@ -26,7 +28,7 @@ class Records(Task):
         self.size = sum(int(sizes[tokens[is_target]].sum()) for tokens, is_target in samples)
 
     def score(self, model: XiheForCausalLM, chat: bool) -> Scores:
-        loss = evaluate(model, self.data, next_token_loss, self.entry.options.batch_size)["loss"]
+        loss = evaluate(model, self.data, next_token_loss, self.entry.batch_size)["loss"]
         return loss_scores(loss, self.tokens, self.size)
 
 
@@ -49,7 +51,7 @@ class Preferences(Records):
     reference: Tensor | None = None  # the `log_probs` of the --reference model
 
     def log_probs(self, model: XiheForCausalLM) -> Tensor:
-        batches = in_batches(range(len(self.data)), self.entry.options.batch_size)
+        batches = in_batches(range(len(self.data)), self.entry.batch_size)
         return pair_log_probs(model, self.data, batches).cpu()
 
     def score(self, model: XiheForCausalLM, chat: bool) -> Scores:

@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 from xihe.evaluation.comparison import Comparison
 from xihe.evaluation.task import Scores, Task
+from xihe.scoring.scorers import SCORERS, json_fields
 
 _ROWS = {"text": "documents", "chat": "chats", "pair": "pairs", "choice": "questions", "prompts": "prompts"}
 _LOSS = {"chat": "answer loss", "pair": "chosen answer loss", "choice": "right option loss"}
 # Each measure's format, and which end is the better, if either is.
 _MEASURES: dict[str, tuple[str, Callable[..., float] | None]] = {
-    "accuracy": (".1%", max),
-    "accuracy_interval": (".1%", None),
+    **{
+        name + suffix: (".1%", better)
+        for name in (*SCORERS, "accuracy")
+        for suffix, better in (("", max), ("_interval", None))
+    },
     "accuracy_norm": (".1%", max),
     "margin": (".4f", max),
     "reward_accuracy": (".1%", max),
@@ -43,6 +47,9 @@ def _note(task: Task, scores: Scores) -> str:
     parts = [f"{counts['rows']:,} {_ROWS[counts['kind']]}"]
     parts += [f"pooled from {len(task.entry.files)} files"] * (len(task.entry.files) > 1)
     parts += [f"{counts[key]:,} {key}" for key in ("truncated", "dropped", "skipped") if counts[key]]
+    parts += [f"{counts['samples']:,} samples by --max_samples"] * bool(task.entry.options.max_samples)
+    if scores.get("scored", counts["samples"]) < counts["samples"]:
+        parts.append(f"{scores['scored']:,} with a reference answer")
     parts += [f"{scores['tokens']:,} tokens scored"] if "tokens" in scores else []
     parts += [f"chance {scores['chance']:.1%}"] if "chance" in scores else []
     return ", ".join([*parts, f"max_seq_len {length:,}"])
@@ -55,10 +62,30 @@ def _overlap(scores: Scores, rows: int) -> Cell:
     return Cell("0") if is_exact else Cell("unknown", "unknown")
 
 
+def _interval(low: float, high: float) -> str:
+    return f"{100 * low:.1f}-{high:.1%}"
+
+
+def _field_lines(results: list[Scores]) -> list[tuple[str, list[Cell]]]:
+    """Of the fields that references have. --json also has those that a model made up."""
+    wanted = {key for row in results[0].get("answers", []) for key in json_fields("", row.get("reference", ""))}
+    fields = [scores.get("fields", {}) for scores in results]
+    return [
+        (f"field {_short(key)}", [Cell(f"{one[key]['accuracy']:.1%} of {one[key]['rows']:,}") for one in fields])
+        for key in fields[0]
+        if key in wanted and all(key in one for one in fields)
+    ]
+
+
+def _short(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 50 else f"{text[:47]}..."
+
+
 def _line(key: str, kind: str, results: list[Scores]) -> tuple[str, list[Cell]]:
     (style, better), values = _MEASURES[key], [scores[key] for scores in results]
-    if key == "accuracy_interval":
-        return "95% interval", [Cell(f"{100 * low:.1f}-{high:{style}}") for low, high in values]
+    if key.endswith("_interval"):
+        return "  95% interval", [Cell(_interval(*value)) for value in values]
     texts = [format(value, style) for value in values]
     best = format(better(values), style) if better and len(set(texts)) > 1 else None
     name = _LOSS.get(kind, key) if key == "loss" else key.replace("_", " ")
@@ -71,6 +98,7 @@ def blocks(comparison: Comparison) -> list[Block]:
         results, kind = [column.scores[number] for column in comparison.columns], task.counts["kind"]
         beside_accuracy = ("perplexity", "bits_per_byte") if "accuracy" in results[0] else ()  # left to the JSON
         lines = [_line(key, kind, results) for key in _MEASURES if key in results[0] and key not in beside_accuracy]
+        lines += _field_lines(results)
         lines.append(("in training data", [_overlap(scores, task.counts["rows"]) for scores in results]))
         found.append(Block(name, _note(task, results[0]), lines))
     return found
@@ -85,16 +113,20 @@ def as_text(comparison: Comparison) -> str:
     table, names = blocks(comparison), comparison.model_names()
     rows = [names, *([cell.text for cell in cells] for block in table for _, cells in block.lines)]
     widths = [max(map(_width, column)) + 3 for column in zip(*rows, strict=True)]
+    first = max(18, *(_width(label) for block in table for label, _ in block.lines))
 
     def line(label: str, texts: list[str]) -> str:
-        return f"  {label:<18}" + "".join(
-            " " * (w - _width(text)) + text for w, text in zip(widths, texts, strict=True)
-        )
+        cells = (" " * (width - _width(text)) + text for width, text in zip(widths, texts, strict=True))
+        return f"  {label}{' ' * (first - _width(label))}{''.join(cells)}"
 
     lines = [line("", names)]
-    for block in table:
+    for number, block in enumerate(table):
         lines.append(f"{block.name}: {block.note}")
         lines += [line(label, [cell.text for cell in cells]) for label, cells in block.lines]
+        for name, column in zip(names, comparison.columns, strict=True):
+            if confusions := column.scores[number].get("confusions", [])[:5]:
+                lines.append(f"  commonest confusions of {name} (reference -> answer)")
+                lines += [f"  {c['count']:>5}  {_short(c['reference'])} -> {_short(c['answer'])}" for c in confusions]
     if any(cell.mark == "warn" for block in table for _, cells in block.lines for cell in cells):
         lines.append("Rows that were in the training data flatter a model: they measure memory.")
     lines.append("Only exact copies of training rows are found.")

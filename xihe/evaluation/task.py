@@ -32,6 +32,15 @@ class Entry:
     max_seq_len: int
     options: EvalOptions
 
+    def subset(self, count: int) -> np.ndarray:
+        """Which of `count` rows --max_samples takes, in their order."""
+        order = np.random.default_rng(self.options.seed).permutation(count)
+        return np.sort(order[: self.options.max_samples])
+
+    @property
+    def batch_size(self) -> int:
+        return self.options.batch_size or 8
+
 
 class Task(ABC):
     entry: Entry
@@ -52,10 +61,10 @@ class Task(ABC):
 def read_entry(entry: Entry, layouts: Layouts, parse: Callable[[Any], RecordT]) -> tuple[list[RecordT], int]:
     """Every row of an entry's files, and how many bad ones were skipped."""
     records: list[RecordT] = []
-    bad = 0
+    bad, options = 0, entry.options
     for path in entry.files:
         skipped = Skipped()
-        records += read_records(path, parse, skipped if entry.options.skip_bad_rows else None, layouts)
+        records += read_records(path, parse, skipped if options.skip_bad_rows else None, layouts, options.fields)
         skipped.report(path)
         bad += skipped.count
     return records, bad
@@ -78,9 +87,13 @@ def loss_scores(loss: float, tokens: int, size: int) -> Scores:
     return {"loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte, "tokens": tokens, "bytes": size}
 
 
-def chance_scores(accuracy: float, count: int, chance: float) -> Scores:
-    """What a guess scores, and Wilson's 95% interval, which unlike the normal one holds for few samples."""
+def wilson_interval(mean: float, count: int) -> list[float]:
+    """95%. Unlike the normal interval, it holds for few samples. For scores between 0 and 1 it is a little wide."""
     z2_over_n = 1.959964**2 / count
-    centre = (accuracy + z2_over_n / 2) / (1 + z2_over_n)
-    half_width = math.sqrt(z2_over_n * accuracy * (1 - accuracy) + z2_over_n**2 / 4) / (1 + z2_over_n)
-    return {"chance": chance, "accuracy_interval": [max(0.0, centre - half_width), min(1.0, centre + half_width)]}
+    centre = (mean + z2_over_n / 2) / (1 + z2_over_n)
+    half_width = math.sqrt(z2_over_n * mean * (1 - mean) + z2_over_n**2 / 4) / (1 + z2_over_n)
+    return [max(0.0, centre - half_width), min(1.0, centre + half_width)]
+
+
+def chance_scores(accuracy: float, count: int, chance: float) -> Scores:
+    return {"chance": chance, "accuracy_interval": wilson_interval(accuracy, count)}

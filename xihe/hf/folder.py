@@ -1,6 +1,5 @@
 """Where a Hugging Face route leaves its result: a folder in that library's own format."""
 
-import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +20,6 @@ _COMPANIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-
-
-def short_name(model_path: str) -> str:
-    return re.sub(r"[^\w.-]", "_", Path(model_path).resolve().name).lstrip(".-")[:64] or "model"
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +12,12 @@ from packaging.version import Version
 from xihe.base.console import is_main_process, log
 from xihe.base.devices import choose_dtype
 from xihe.base.errors import UserError
-from xihe.base.files import read_json
-from xihe.hf.template import TemplateTokenizer
+from xihe.convert.source import ADAPTER_CONFIG, base_of, opening
+from xihe.convert.tokenizer import from_transformers
+from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
 from xihe.objectives.distillation import Teacher
 from xihe.store.peft_metadata import base_fingerprint, read_peft_metadata
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 if Version(transformers.__version__) < Version("5.27"):
     raise UserError(
@@ -28,33 +25,33 @@ if Version(transformers.__version__) < Version("5.27"):
     )
 
 
-@contextmanager
-def _opening(name: str) -> Iterator[None]:
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise UserError(f"{name}: no such folder (looked from {Path.cwd()})")
-    try:
-        yield
-    except ModuleNotFoundError:
-        raise
-    except Exception as error:  # each backend has its own kinds
-        reason = " ".join(str(error).split())[:400]
-        raise UserError(f"{name} cannot be loaded from a folder or the Hugging Face hub: {reason}") from None
-
-
-def load_tokenizer(name: str) -> TemplateTokenizer:
+def load_their_tokenizer(name: str) -> Any:
     if Path(name).is_file():
         raise UserError(
             f"{name} is a file, but a Hugging Face folder is needed. convert_model.py makes one from a role"
         )
     if (Path(name) / ADAPTER_CONFIG).exists():
         raise UserError(f"{name} is an adapter, but a whole model is needed here. Name its base")
-    with _opening(name):
+    with opening(name):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _tokenizer(name: str) -> tuple[Tokenizer, bool]:
+    """Ours, and whether it has a chat format that the model's folder knows too."""
+    theirs = load_their_tokenizer(name)
+    with opening(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         has_own = transformers.utils.has_file(name, "generation_config.json")
         settings = transformers.GenerationConfig.from_pretrained(name) if has_own else config
-        ends = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-        return TemplateTokenizer(tokenizer, sorted({*ends, tokenizer.eos_token_id} - {None}))
+        tokenizer, is_chat = from_transformers(theirs, settings.eos_token_id)
+    return tokenizer, is_chat or not tokenizer.chat_format
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    tokenizer, is_chat = _tokenizer(name)
+    if not is_chat:
+        raise UserError(f"{name} has no chat template. Choose a chat model, or tune this one after import_model.py")
+    return tokenizer
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Any:
@@ -67,7 +64,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bo
         quantized["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    with _opening(name):
+    with opening(name):
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, device_map=str(device), trust_remote_code=False, output_loading_info=True, **quantized
         )
@@ -80,22 +77,14 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bo
     return model
 
 
-def _base_of(adapter: Path, wanted: str | None) -> str:
-    """An export's adapter lies inside its base, wherever that has been moved to."""
-    if wanted and base_fingerprint(adapter.resolve().parent) == wanted:
-        return str(adapter.resolve().parent)
-    with _opening(str(adapter)):
-        return read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
-
-
-def load_for_inference(name: str, adapter: Path | None, device: torch.device) -> tuple[HFModel, TemplateTokenizer]:
-    """`name` is a model, or an adapter's folder, which names its base."""
+def load_for_inference(name: str, adapter: Path | None, device: torch.device) -> tuple[HFModel, Tokenizer, bool]:
+    """`name` is a model, or an adapter's folder, which names its base. Also says whether it answers chats."""
     if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise UserError(f"{adapter} is not a peft adapter's folder. A .pth adapter goes with --save_dir instead")
     metadata = read_peft_metadata(adapter or Path(name))
     wanted = metadata.get("base_fingerprint")
     if adapter is None and (Path(name) / ADAPTER_CONFIG).exists():
-        adapter, name = Path(name), _base_of(Path(name), wanted)
+        adapter, name = Path(name), base_of(Path(name))
     elif adapter is None and (Path(name) / "adapter" / ADAPTER_CONFIG).exists():
         log(f"This is the base alone. For its adapter, use --model_path {Path(name) / 'adapter'}")
     if wanted and base_fingerprint(name) != wanted:
@@ -103,15 +92,15 @@ def load_for_inference(name: str, adapter: Path | None, device: torch.device) ->
             f"{name} does not hold the weights that {adapter} was trained on. They were moved, or exported over "
             f"(see out/replaced/).\nUse: --model_path THE_RIGHT_BASE --adapter_path {adapter}"
         )
-    tokenizer = load_tokenizer(name)
+    tokenizer, is_chat = _tokenizer(name)
     model = load_model(name, device, choose_dtype("auto", device), metadata.get("four_bit", False))
     if adapter:
         from peft import PeftModel
 
-        with _opening(str(adapter)), warnings.catch_warnings():
+        with opening(str(adapter)), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # it is for another architecture
             model = PeftModel.from_pretrained(model, adapter, torch_device=str(device))
-    return HFModel(model.eval()), tokenizer
+    return HFModel(model.eval(), tokenizer.vocab_size), tokenizer, is_chat
 
 
 def load_teacher(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool) -> Teacher:

@@ -151,6 +151,8 @@ def fit_with_trainer(
         )
         with run.running(dtype, compiled=False) as stop:
             plan.ranks.barrier()
+            if run.step == 0 and run.has_validation:
+                run.log_start(validate())
             arguments, callback = _arguments(plan, target.run_dir, device, dtype), _RunCallback(run, stop, validate)
             trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)

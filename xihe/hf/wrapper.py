@@ -33,8 +33,9 @@ class _Cache:
 
 
 class HFModel(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, num_tokens: int | None = None) -> None:
         super().__init__()
+        self.num_tokens: int = num_tokens or model.get_input_embeddings().num_embeddings
         self.model, self.training = model, model.training
         self.context: int = min(getattr(model.config, "max_position_embeddings", 2048), 32768)
 

@@ -15,6 +15,8 @@ from xihe.model import Output
 class CausalLM(Protocol):
     """XiheForCausalLM, or xihe/hf/wrapper.py's stand-in for it. The kind of cache is the model's own affair."""
 
+    num_tokens: int  # further logits only pad the vocabulary
+
     def __call__(self, input_ids: Tensor, lengths: Sequence[int], *, cache: Any, logits_at: Tensor) -> Output: ...
     def hidden_states(self, input_ids: Tensor, lengths: Sequence[int], *, at: Tensor) -> tuple[Tensor, Any]: ...
     def head(self, hidden: Tensor) -> Tensor: ...
@@ -50,7 +52,7 @@ def add_tokens(model: CausalLM, cache: Any, rows: Sequence[Row | None], stop_ids
     lengths = [len(tokens) for tokens in unread]
     input_ids = torch.tensor([token for tokens in unread for token in tokens], device=device)
     last = (torch.tensor(lengths).cumsum(0) - 1)[torch.tensor(lengths) > 0].to(device)
-    logits = model(input_ids, lengths, cache=cache, logits_at=last).logits.float().cpu()
+    logits = model(input_ids, lengths, cache=cache, logits_at=last).logits[:, : model.num_tokens].float().cpu()
     for row, scores in zip(filter(None, rows), logits, strict=True):
         reply = row.reply
         reply.tokens.append(row.sampler(scores, reply.prompt + reply.tokens))

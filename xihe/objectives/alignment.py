@@ -12,7 +12,8 @@ from torch import Tensor
 from xihe.base.errors import UserError
 from xihe.data.batch import Batch, Sample
 from xihe.data.cache import TokenFile
-from xihe.data.tokenizer import AnyTokenizer
+from xihe.data.fields import NO_FIELDS, Fields
+from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset
 
 END = b"\xff"  # stands for an answer's stop token. No UTF-8 text has this byte
@@ -42,7 +43,7 @@ class AlignedBatch(Batch):
     paired: Tensor  # [teacher's targets] for each, the index of the student's target that follows the same text
 
 
-def _answers(sample: Sample, tokenizer: AnyTokenizer) -> list[tuple[int, list[bytes]]]:
+def _answers(sample: Sample, tokenizer: Tokenizer) -> list[tuple[int, list[bytes]]]:
     """Where each answer starts, and the bytes of its tokens."""
     tokens, is_target = sample
     edges = np.flatnonzero(np.diff(is_target, prepend=False, append=False)).reshape(-1, 2)
@@ -56,16 +57,22 @@ def _answers(sample: Sample, tokenizer: AnyTokenizer) -> list[tuple[int, list[by
 class AlignedDataset(Dataset):
     """The student's data set, which decides what is sampled, cut and held out, with the teacher's tokens beside it."""
 
-    tokenizer: AnyTokenizer
-    teacher_tokenizer: AnyTokenizer
+    tokenizer: Tokenizer
+    teacher_tokenizer: Tokenizer
     teacher_files: list[TokenFile]
     teacher_context: int
 
     @classmethod
     def of(
-        cls, data: Dataset, tokenizer: AnyTokenizer, teacher_tokenizer: AnyTokenizer, context: int, skip_bad_rows: bool
+        cls,
+        data: Dataset,
+        tokenizer: Tokenizer,
+        teacher_tokenizer: Tokenizer,
+        context: int,
+        skip_bad_rows: bool,
+        named: Fields = NO_FIELDS,
     ) -> "AlignedDataset":
-        files = [TokenFile(file.path, teacher_tokenizer, skip_bad_rows) for file in data.files]
+        files = [TokenFile(file.path, teacher_tokenizer, skip_bad_rows, named) for file in data.files]
         for ours, theirs in zip(data.files, files, strict=True):
             if len(ours.records) != len(theirs.records):
                 raise UserError(f"{ours.path} has chats that only the teacher's template refuses. Take them out")

@@ -7,14 +7,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xihe.base.errors import UserError
+from xihe.base.flags import option
 from xihe.data.batch import Batch
-from xihe.data.tokenizer import AnyTokenizer
+from xihe.data.tokenizer import Tokenizer
 from xihe.inference.generate import CausalLM
 from xihe.model import XiheForCausalLM
 from xihe.objectives.alignment import AlignedBatch
+from xihe.store.checkpoint import Checkpoint
+from xihe.store.find import ModelOptions, find_role, usual_role
+from xihe.store.weights import weights_fingerprint
 from xihe.training.objective import Loss, Metric
 
 LOGITS_PER_CHUNK = 2**23  # 32 MB: 55 positions of a 150,000-token vocabulary
+
+
+@dataclass(kw_only=True)
+class TeacherOptions(ModelOptions):
+    teacher_name: str | None = option(None, "the teacher: a model in --save_dir")
+    teacher_role: str | None = option(None, "that model's role (default: Instruct, or else the imported weights)")
+    teacher_path: str | None = option(None, "or a Hugging Face teacher: a folder or hub name")
+    teacher_4bit: bool = option(False, "load that one in 4 bits, with bitsandbytes")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.teacher_name) == bool(self.teacher_path) or (self.teacher_4bit and not self.teacher_path):
+            raise UserError("name one teacher: --teacher_name, or --teacher_path with or without --teacher_4bit")
+
+    def find_teacher(self) -> Checkpoint | None:
+        """None for a Hugging Face teacher."""
+        if not self.teacher_name:
+            return None
+        role = self.teacher_role or usual_role(self.save_dir, self.teacher_name, "Instruct")
+        return find_role(self.save_dir, self.teacher_name, role)
 
 
 @dataclass(frozen=True)
@@ -24,8 +49,18 @@ class Teacher:
     model: CausalLM
     name: str
     fingerprint: str
-    tokenizer: AnyTokenizer
+    tokenizer: Tokenizer
     context: int  # the most tokens that it can read
+
+    @classmethod
+    def of(cls, saved: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Teacher":
+        model, fingerprint = saved.load(dtype=dtype).to(device), weights_fingerprint(saved.weights_path)
+        return cls(model, saved.label, fingerprint, saved.tokenizer(), model.config.max_position_embeddings)
+
+    def shares_tokens_with(self, student: Tokenizer) -> bool:
+        """Whether the teacher can read the student's batches: each id means the same, in a format that it knows."""
+        same_format = student.chat_format is None or student.format.template == self.tokenizer.format.template
+        return same_format and self.tokenizer.token_map() == student.token_map()
 
     @property
     def chunk_size(self) -> int:
@@ -72,6 +107,7 @@ class Distillation:
         if isinstance(batch, AlignedBatch):
             name, distance, teacher_batch, logits = "uld", sorted_distance, batch.teacher, logits[batch.paired]
             sums["paired"] = torch.tensor(len(logits))
+        logits = logits[:, : model.num_tokens]
         chunks = zip(logits.split(self.teacher.chunk_size), self.teacher.logits(teacher_batch), strict=True)
         sums[name] = torch.stack([distance(student, teacher, self.temperature) for student, teacher in chunks]).sum()
         metrics = {name: Metric(total, len(batch.targets)) for name, total in sums.items()}

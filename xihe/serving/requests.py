@@ -139,12 +139,12 @@ class ChatRequest(GenerationRequest):
 
     def prompt_for(self, served: ServedModel) -> list[int]:
         try:
-            turns = parse_chat({"messages": self.messages, "tools": self.tool_names() and self.tools}).turns
-        except BadRow as error:
+            chat = parse_chat({"messages": self.messages, "tools": self.tool_names() and self.tools})
+            if served.chat:
+                return served.tokenizer.chat_prompt(chat.turns, chat.tools)
+        except (BadRow, UserError) as error:
             raise ApiError(400, f"messages: {error}", param="messages") from None
-        if served.chat:
-            return served.tokenizer.chat_prompt(turns)
-        if len(turns) > 1:
+        if len(chat.turns) > 1 or chat.tools:
             problem = f"{served.name} continues text and has no turns or tools. Send it one user message"
             raise ApiError(400, problem, param="messages")
-        return served.tokenizer.text_prompt(turns[0].content)
+        return served.tokenizer.text_prompt(chat.turns[0].content)

@@ -12,7 +12,8 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.serving.errors import ApiError
 from xihe.serving.requests import GenerationRequest
 
-_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
+_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)  # Xihe's and Qwen's
+_BARE_CALL = re.compile(r'(\{"name".*\})\s*$', re.DOTALL)  # Llama's
 
 
 class MarkerScanner:
@@ -32,14 +33,14 @@ class MarkerScanner:
         return text[:cut]
 
 
-def take_calls(text: str, tools: Collection[str]) -> tuple[str, list[dict[str, Any]]]:
-    """Undo chatml.py's Hermes form. A call that is malformed, cut short or to an unknown tool stays in the text."""
+def take_calls(text: str, tools: Collection[str], tagged: bool) -> tuple[str, list[dict[str, Any]]]:
+    """The rest of the text, and the calls. One that is malformed, cut short or to an unknown tool stays text."""
     calls = []
 
     def take(found: re.Match[str]) -> str:
         try:
             call = json.loads(found[1])
-            name, arguments = call["name"], call.get("arguments", {})
+            name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
             if name not in tools or not isinstance(arguments, dict):
                 return found[0]
             function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
@@ -48,7 +49,7 @@ def take_calls(text: str, tools: Collection[str]) -> tuple[str, list[dict[str, A
         calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
         return ""
 
-    return _CALL.sub(take, text), calls
+    return (_CALL if tagged else _BARE_CALL).sub(take, text), calls
 
 
 class Answer:
@@ -56,7 +57,9 @@ class Answer:
         self._unread: deque[int] = deque()
         self._pieces = tokenizer.stream(iter(self._unread.popleft, None))
         self._at_stop = MarkerScanner(stops)
-        self._at_call = MarkerScanner(["\n<tool_call>", "<tool_call>"] if tools else [])
+        self._tagged = not tools or tokenizer.template.tags_calls
+        openings = ["\n<tool_call>", "<tool_call>"] if self._tagged else ['{"name"']
+        self._at_call = MarkerScanner(openings if tools else [])
         self._tools = tools
         self.tokens = 0
         self.calls: list[dict[str, Any]] = []
@@ -73,7 +76,7 @@ class Answer:
             text += self._at_stop.held
         text = self._at_call.feed(text)
         if finish:
-            rest, self.calls = take_calls(self._at_call.held, self._tools)
+            rest, self.calls = take_calls(self._at_call.held, self._tools, self._tagged)
             text += rest
             self.finish = "tool_calls" if self.calls and finish == "stop" else finish
         return text

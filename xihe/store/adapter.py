@@ -10,6 +10,7 @@ from torch import Tensor
 from xihe.adapters import METHODS
 from xihe.adapters.adapter import Adapter
 from xihe.adapters.projections import plain_weights
+from xihe.adapters.qlora import QLoRA
 from xihe.base.errors import UserError
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
@@ -17,7 +18,7 @@ from xihe.store.artifact import Artifact, Description, RoleFacts, check_name, wa
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.weights import load_tensors, load_trained_weights, save_tensors, weights_fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no source among its facts
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,14 @@ class NewAdapter(Artifact):
     header: dict[str, Any]
 
     @classmethod
-    def on(cls, base: Checkpoint, base_model: XiheForCausalLM, adapter: Adapter, name: str) -> "NewAdapter":
+    def on(cls, base: Checkpoint, adapter: Adapter, name: str) -> "NewAdapter":
         check_name(name)
         method = adapter.title.lower()
         header = {
             "format_version": FORMAT_VERSION,
             "method": method,
             "settings": {field.name: getattr(adapter, field.name) for field in fields(METHODS[method])},
-            "base": {"name": base.name, "role": base.role, "fingerprint": weights_fingerprint(base_model.state_dict())},
+            "base": {"name": base.name, "role": base.role, "fingerprint": weights_fingerprint(base.weights_path)},
         }
         return cls(base.save_dir, base.name, f"{adapter.title}-{name}", header)
 
@@ -55,7 +56,7 @@ class StoredAdapter:
             raise UserError(f"{path} is not a file. Name an adapter's .pth file; a peft folder needs --model_path")
         stored = load_tensors(path)
         try:
-            if stored["format_version"] != FORMAT_VERSION:
+            if stored["format_version"] not in (1, FORMAT_VERSION):
                 raise UserError(f"{path} has format {stored['format_version']}, which needs a newer Xihe")
             self.adapter = METHODS[stored["method"]](**stored["settings"])
             self.trained_on = Checkpoint(save_dir, stored["base"]["name"], stored["base"]["role"])
@@ -73,14 +74,17 @@ class StoredAdapter:
     def facts(self) -> RoleFacts:
         return self._facts
 
+    def is_pretrained(self) -> bool:
+        return self.base.is_pretrained()
+
     def tokenizer(self) -> Tokenizer:
         return self.base.tokenizer()
 
     def load(self) -> XiheForCausalLM:
         """The base with the adapter attached."""
         warn_if_unfinished(self.label, self.run_dir)
-        base = self.base.load(rope_theta=self._facts.rope_theta)
-        if not self._is_base(base.state_dict()):
+        base = self.base.load(rope_theta=self._facts.rope_theta, four_bit=isinstance(self.adapter, QLoRA))
+        if weights_fingerprint(self.base.weights_path) != self._fingerprint:
             raise self._wrong_base()
         model = self.adapter.apply(base, self.tokenizer())
         try:
@@ -96,9 +100,6 @@ class StoredAdapter:
         config = replace(adapted.config, rope_theta=rope_theta or adapted.config.rope_theta)
         return XiheForCausalLM.from_state_dict(config, plain_weights(adapted, merge=True))
 
-    def _is_base(self, weights: dict[str, Tensor]) -> bool:
-        return weights_fingerprint(weights) == self._fingerprint
-
     def _wrong_base(self) -> UserError:
         """Look for the right one: under its own name, then among the results that were replaced, newest first."""
         wanted = self.trained_on
@@ -107,7 +108,7 @@ class StoredAdapter:
             problem = f"{self.label} was trained on weights named {wanted.label} that {self.save_dir} no longer holds"
         for folder in [self.save_dir, *sorted((self.save_dir / "replaced").glob("*"), reverse=True)]:
             found = replace(wanted, save_dir=folder)
-            if found.weights_path.exists() and self._is_base(load_tensors(found.weights_path)):
+            if found.weights_path.exists() and weights_fingerprint(found.weights_path) == self._fingerprint:
                 flags = ["--save_dir", folder, "--adapter_path", self.weights_path]  # the file knows its model and role
                 advice = f"Name no role, and use: {shlex.join(map(str, flags))}"
                 return UserError(f"{problem}.\nIts base is {found.weights_path}. {advice}")

@@ -20,6 +20,7 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheConfig
 
 BEST = "-best"
+IMPORTED = "Imported"  # the role that import_model.py writes, and that no stage writes by default
 _RESUME = "resume.pt"
 
 
@@ -30,6 +31,7 @@ class RoleFacts:
     chat: bool  # answers chats, or continues text
     max_seq_len: int  # the length it was trained at
     rope_theta: float
+    source: dict[str, str | None] | None = None  # name, revision and licence of the imported model that it comes from
 
 
 class Description(NamedTuple):
@@ -48,6 +50,11 @@ def warn_if_unfinished(label: str, run_dir: Path) -> None:
 def check_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise UserError(f"{name!r} cannot name a model, role or adapter: use up to 64 letters, digits, _ . and -")
+
+
+def short_name(model_path: str) -> str:
+    """A model's name from a folder or a hub name."""
+    return re.sub(r"[^\w.-]", "_", Path(model_path).resolve().name).lstrip(".-")[:64] or "model"
 
 
 def new_replaced_folder(save_dir: Path) -> Path:
@@ -116,6 +123,21 @@ class Artifact(ABC):
     @abstractmethod
     def write(self, path: Path, weights: dict[str, Tensor], description: Any) -> None:
         """Store `weights` at `weights_path` or `best_path`, with the `description` that loading them needs."""
+
+    @contextmanager
+    def storing(self, weights: dict[str, Tensor], description: Any) -> Iterator[None]:
+        """Write weights that no run made, and set an earlier result aside. Inside, `run_dir` may be filled."""
+        with self.claim():
+            self.start_over(description)
+            self.set_aside(description)
+            self.write(self.weights_path, weights, description)
+            yield
+            if not any(self.run_dir.iterdir()):
+                self.run_dir.rmdir()
+
+    def store(self, weights: dict[str, Tensor], description: Any) -> None:
+        with self.storing(weights, description):
+            pass
 
     def _name_is_reserved(self) -> bool:
         """A role and an adapter of one name would share a run folder."""

@@ -4,21 +4,22 @@ import glob
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from filelock import FileLock
 from torch import Tensor
 
+from xihe.adapters.qlora import quantized_model
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import read_json, write_json, write_text
-from xihe.data.tokenizer import Tokenizer
+from xihe.data.tokenizer import ChatFormat, Tokenizer
 from xihe.model import XiheConfig, XiheForCausalLM
 from xihe.store.artifact import BEST, Artifact, Description, RoleFacts, warn_if_unfinished
-from xihe.store.seen import Seen
-from xihe.store.weights import load_tensors, save_tensors
+from xihe.store.weights import save_tensors, stream_tensors, weights_fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the chat format, the source and some config fields, whose defaults stand for it
 _CONFIG = "-config.json"
 
 
@@ -28,7 +29,20 @@ def model_names(save_dir: Path) -> list[str]:
 
 def owner_of(label: str, names: list[str]) -> str | None:
     """Xihe-5M-MoE-Base belongs to Xihe-5M-MoE, if there is one; it is not Xihe-5M's role "MoE-Base"."""
-    return max((name for name in names if label.startswith(f"{name}-")), key=len, default=None)
+    return max((name for name in names if label.removesuffix(BEST).startswith(f"{name}-")), key=len, default=None)
+
+
+class _Stored(NamedTuple):
+    config: XiheConfig
+    chat_format: ChatFormat | None
+    roles: dict[str, RoleFacts]
+
+
+def _for_compute(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy. Matrices go to `dtype`, as autocast would round them anyway. Embeddings are never rounded."""
+    if tensor.ndim == 1 or dtype == torch.float32:
+        return tensor.to(torch.float32, copy=True)
+    return tensor.to(tensor.dtype if name == "embed_tokens.weight" else dtype, copy=True)
 
 
 @dataclass(frozen=True)
@@ -61,18 +75,19 @@ class Checkpoint(Artifact):
         roles = sorted(path.stem.removeprefix(f"{self.name}-") for path in files)
         return [role for role in roles if self.as_role(role)._is_own_role()]
 
-    def _stored(self) -> tuple[dict[str, Any], dict[str, RoleFacts]]:
-        """The model's shape, and the facts of each role."""
+    def _stored(self) -> _Stored:
         try:
             shape = read_json(self.config_path)
-            if (version := shape.pop("format_version")) != FORMAT_VERSION:
+            if (version := shape.pop("format_version")) not in (1, FORMAT_VERSION):
                 raise UserError(f"{self.config_path} has format {version}, which needs a newer Xihe")
-            return shape, {role: RoleFacts(**facts) for role, facts in shape.pop("roles").items()}
+            roles = {role: RoleFacts(**facts) for role, facts in shape.pop("roles").items()}
+            chat_format = shape.pop("chat_format", None)
+            return _Stored(XiheConfig(**shape), chat_format and ChatFormat(**chat_format), roles)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{self.config_path} is damaged, or is not a Xihe config ({error!r})") from None
 
     def facts(self) -> RoleFacts:
-        _, roles = self._stored()
+        roles = self._stored().roles
         if (role := self.role.removesuffix(BEST)) not in roles:
             raise UserError(
                 f"{self.config_path} does not describe {role}. If you copied or renamed the weights, copy their "
@@ -80,16 +95,41 @@ class Checkpoint(Artifact):
             )
         return roles[role]
 
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.tokenizer_path)
+    def config(self) -> XiheConfig:
+        return replace(self._stored().config, rope_theta=self.facts().rope_theta)
 
-    def load(self, dropout: float = 0.0, rope_theta: float | None = None) -> XiheForCausalLM:
-        """The model, on the CPU and in eval mode. `rope_theta` defaults to the one that it was trained with."""
+    def is_pretrained(self) -> bool:
+        """Whether it descends from someone else's model, and not from pretrain.py."""
+        return self._stored().chat_format is not None
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.tokenizer_path, self._stored().chat_format)
+
+    def stored_dtype(self) -> str:
+        dtypes = {str(tensor.dtype).removeprefix("torch.") for _, tensor in stream_tensors(self.weights_path)}
+        return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+    def load(
+        self,
+        dropout: float = 0.0,
+        rope_theta: float | None = None,
+        dtype: torch.dtype = torch.float32,
+        four_bit: bool = False,
+    ) -> XiheForCausalLM:
+        """The model, on the CPU and in eval mode. `rope_theta` defaults to the one that it was trained with.
+
+        A model that stays frozen may take the `dtype` that it will compute in, or have `four_bit` projections.
+        """
         warn_if_unfinished(self.label, self.run_dir)
-        config, _ = self._stored()
-        config.update(dropout=dropout, rope_theta=rope_theta or self.facts().rope_theta)
+        config = replace(self.config(), dropout=dropout, rope_theta=rope_theta or self.facts().rope_theta)
+        tensors = (
+            (name, tensor if four_bit and name.endswith("_proj.weight") else _for_compute(name, tensor, dtype))
+            for name, tensor in stream_tensors(self.weights_path)
+        )
         try:
-            return XiheForCausalLM.from_state_dict(XiheConfig(**config), load_tensors(self.weights_path))
+            if four_bit:
+                return quantized_model(config, tensors)
+            return XiheForCausalLM.from_state_dict(config, dict(tensors))
         except (RuntimeError, TypeError, ValueError) as error:
             reason = " ".join(str(error).split())[:300]
             raise UserError(f"{self.weights_path} does not fit {self.config_path}: {reason}") from None
@@ -102,9 +142,16 @@ class Checkpoint(Artifact):
     def _is_another_model(self, description: Description) -> bool:
         if not self.config_path.exists():
             return False
-        shape, config = self._stored()[0], vars(description.config)
-        differs = any(config.get(key) != shape[key] for key in shape.keys() - {"dropout", "rope_theta"})
+        stored = self._stored().config
+        differs = stored != replace(description.config, dropout=stored.dropout, rope_theta=stored.rope_theta)
         return differs or self.tokenizer().fingerprint != description.tokenizer.fingerprint
+
+    def holds(self, weights: dict[str, Tensor], description: Description) -> bool:
+        """Whether storing these would change nothing."""
+        if not (self.weights_path.exists() and self.config_path.exists()) or self._is_another_model(description):
+            return False
+        same_facts = self._stored().roles.get(self.role) == description.facts
+        return same_facts and weights_fingerprint(self.weights_path) == weights_fingerprint(weights)
 
     def start_over(self, description: Description) -> None:
         """A new shape moves the old model's other roles away, which must not happen under a run in progress."""
@@ -138,22 +185,10 @@ class Checkpoint(Artifact):
     def write(self, path: Path, weights: dict[str, Tensor], description: Description) -> None:
         config, tokenizer, facts = description
         with FileLock(self.run_dir.with_name(f".{self.name}{_CONFIG}.lock")):  # other roles may be training too
-            shape, roles = self._stored() if self.config_path.exists() else (vars(config) | {"dropout": 0.0}, {})
+            new = _Stored(replace(config, dropout=0.0), tokenizer.chat_format, {})
+            shape, chat_format, roles = self._stored() if self.config_path.exists() else new
             described = {role: vars(known) for role, known in (roles | {self.role: facts}).items()}
+            rest = {"roles": described, "chat_format": chat_format and vars(chat_format)}
             write_text(self.tokenizer_path, tokenizer.definition)
-            write_json(self.config_path, {"format_version": FORMAT_VERSION, **shape, "roles": described})
+            write_json(self.config_path, {"format_version": FORMAT_VERSION, **vars(shape), **rest})
         save_tensors(path, weights)
-
-    def store(self, weights: dict[str, Tensor], description: Description, made_from: Path | None = None) -> None:
-        """Write weights that no training run made. An earlier result is set aside, as by a run.
-
-        `made_from` is the run folder of what they were merged from, which knows the data that they have seen.
-        """
-        with self.claim():
-            self.start_over(description)
-            self.set_aside(description)
-            self.write(self.weights_path, weights, description)
-            if made_from:
-                Seen.by(made_from).write(self.run_dir)
-            else:
-                self.run_dir.rmdir()

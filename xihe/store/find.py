@@ -7,7 +7,7 @@ from xihe.adapters import METHODS, Method
 from xihe.base.errors import UserError
 from xihe.base.flags import Flags, option
 from xihe.store.adapter import StoredAdapter
-from xihe.store.artifact import BEST
+from xihe.store.artifact import BEST, IMPORTED
 from xihe.store.checkpoint import Checkpoint, model_names, owner_of
 
 Saved = Checkpoint | StoredAdapter
@@ -24,17 +24,25 @@ def saved_files(save_dir: Path) -> dict[str, Path]:
 def find_model(save_dir: Path, name: str | None) -> str:
     names = model_names(save_dir)
     if not names:
-        raise UserError(f"there is no model in {save_dir}. Run pretrain.py first, or name another --save_dir")
+        raise UserError(
+            f"there is no model in {save_dir}. Run pretrain.py or import_model.py first, or name another --save_dir"
+        )
     if name not in names and (name or len(names) > 1):
         problem = f"has no model named {name}" if name else "holds several models"
         raise UserError(f"{save_dir} {problem}. Choose with --model_name: {', '.join(names)}")
     return name or names[0]
 
 
+def usual_role(save_dir: Path, model_name: str | None, role: str) -> str:
+    """A command's default: `role`, or the imported weights while the model has no such role."""
+    roles = Checkpoint(save_dir, find_model(save_dir, model_name), role).roles()
+    return IMPORTED if role not in roles and IMPORTED in roles else role
+
+
 def find_saved(save_dir: Path, model_name: str | None = None, name: str | None = None) -> Saved:
     """`name` is a role (CPT), an adapter (LoRA-Poems), a label (Xihe-5M-CPT) or an adapter's path.
 
-    The default is the model's only role, or else Instruct.
+    The default is the model's only role, or else Instruct, or else the imported weights.
     """
     files, models = saved_files(save_dir), model_names(save_dir)
     if name and name.endswith(".pth") and not any(label.endswith(name) for label in files):
@@ -47,7 +55,7 @@ def find_saved(save_dir: Path, model_name: str | None = None, name: str | None =
         last = [role for role in own if not role.endswith(BEST)]
         roles = [role for role in last if files[f"{model}-{role}"].parent == save_dir]
         if name is None:
-            name = roles[0] if len(roles) == 1 else "Instruct"
+            name = roles[0] if len(roles) == 1 else usual_role(save_dir, model, "Instruct")
         if name not in own:
             choices = ", ".join(last) or "none"
             raise UserError(f"{model} in {save_dir} has no role or adapter named {name}. Choose among: {choices}")

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 
 from xihe.adapters.adapter import Adapter
+from xihe.adapters.qlora import QLoRA
+from xihe.base.devices import choose_device, choose_dtype
 from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.dataset import train_and_validation
@@ -22,7 +24,9 @@ from xihe.training.updates import DatasetUpdates
 class AdapterOptions(FinetuneOptions):
     may_change_on_resume = FinetuneOptions.may_change_on_resume | {"adapter_name"}
 
-    init_from: str = option("Instruct", "role to adapt; it stays as it is")
+    usual_start = "Instruct"
+
+    init_from: str = option("", "role to adapt; it stays as it is (default: Instruct, or else the imported weights)")
     optimizer: Literal["muon", "adamw"] = option("adamw", "an adapter has no hidden matrices, so both mean AdamW")
 
     def __post_init__(self) -> None:
@@ -33,9 +37,11 @@ class AdapterOptions(FinetuneOptions):
 
 def tune_adapter(adapter: Adapter, name: str, options: AdapterOptions) -> RunResult:
     start = find_start(options)
-    base = start.load(options.dropout, options.rope_theta)
-    stage = Stage(NewAdapter.on(start, base, adapter, name), start.tokenizer(), start, start.run_dir)
+    options = options.with_defaults_for(start)
+    stage = Stage(NewAdapter.on(start, adapter, name), start.tokenizer(), start, start.run_dir)
     train, validation = train_and_validation("chat", stage.tokenizer, options)
+    dtype = choose_dtype(options.dtype, choose_device(options.device), start.config().hidden_size)
+    base = start.load(options.dropout, options.rope_theta, dtype, four_bit=isinstance(adapter, QLoRA))
     torch.manual_seed(options.seed)
     model = adapter.apply(base, stage.tokenizer)
     return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)

@@ -90,6 +90,9 @@ def fit(
         with run.running(dtype, compiled=compiled, sharded=is_sharded(optimizer.weights[0])) as stop:
             if plan.ranks.rank == 0 and run.step == 0:
                 stage.write_seen(source)
+            if stage.start and run.step == 0 and run.has_validation:
+                with autocast(device, dtype):
+                    run.log_start(source.validate(model, objective))
             for update in source.updates(first_step=run.step + 1):
                 if stats := train_step(model, update, objective, optimizer, plan, stop):  # None if interrupted
                     run.advance(stats)

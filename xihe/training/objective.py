@@ -51,6 +51,7 @@ def token_losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]
 # Logits at a time. On a CPU a chunk should stay in the cache; a GPU wants few, large kernels.
 _CHUNK = {"cpu": 2**21}
 _LARGE_CHUNK = 2**27
+_MIN_ROWS = 256  # each chunk reads the whole head, which for a large vocabulary costs more than the cache saves
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -62,7 +63,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_grad: bool) -> Tensor:
-        rows = max(1, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
+        rows = max(_MIN_ROWS, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
         losses, grad_logits = [], []
         for chunk, target in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
             logits = chunk @ weight.T

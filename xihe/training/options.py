@@ -1,16 +1,19 @@
 """The flags that all stages share."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from xihe.base.devices import DEVICE_HELP, DType, choose_device
 from xihe.base.errors import UserError
-from xihe.base.flags import option
+from xihe.base.flags import option, option_by_origin
 from xihe.data.options import SplitOptions
+from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import ModelOptions
 from xihe.training.trackers import TrackerName
+
+_EMBEDDING_HELP = "with muon, the embeddings' multiple of the learning rate at width 256"
 
 
 @dataclass(kw_only=True)
@@ -23,7 +26,7 @@ class RunOptions(SplitOptions):
             *("save_dir", "model_name", "data_path", "data_weights", "val_path", "val_ratio", "skip_bad_rows"),
             *("tokenizer_path", "init_from", "batch_size", "accumulation_steps", "device", "compile", "parallel"),
             *("gradient_checkpointing", "num_workers", "log_interval", "save_interval", "eval_interval", "report_to"),
-            *("restart", "dry_run"),
+            *("restart", "dry_run", "question_fields", "answer_field"),
         }
     )
 
@@ -61,9 +64,7 @@ class RunOptions(SplitOptions):
 class TrainOptions(RunOptions, ModelOptions):
     tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in, or the model's own)")
     optimizer: Literal["muon", "adamw"] = option("muon", "muon is for hidden matrices; AdamW trains the rest")
-    embedding_lr_scale: float = option(
-        15.0, "with muon, the embeddings' multiple of the learning rate at width 256", above=0
-    )
+    embedding_lr_scale: float = option(15.0, _EMBEDDING_HELP, above=0)
     weight_decay: float = option(0.1, "on hidden matrices only", at_least=0)
     aux_loss_alpha: float = option(0.01, "weight of the MoE balance loss", at_least=0)
     dropout: float = option(0.0, "on each block's two outputs", at_least=0, below=1)
@@ -81,4 +82,14 @@ class TrainOptions(RunOptions, ModelOptions):
 
 @dataclass(kw_only=True)
 class FinetuneOptions(TrainOptions):
-    init_from: str = option("Base", "role to start from")
+    usual_start: ClassVar[str] = "Base"
+
+    init_from: str = option("", "role to start from (default: Base, or else the imported weights)")
+    optimizer: Literal["muon", "adamw"] = option_by_origin("muon", "adamw", "muon is for hidden matrices")
+    embedding_lr_scale: float = option_by_origin(15.0, 1.0, _EMBEDDING_HELP, above=0)
+
+    def with_defaults_for(self, start: Checkpoint) -> Self:
+        """A learning rate that suits a small new model would wreck a well-trained one."""
+        origin = int(start.is_pretrained())
+        unset = [flag for flag in fields(self) if "by_origin" in flag.metadata and getattr(self, flag.name) is None]
+        return replace(self, **{flag.name: flag.metadata["by_origin"][origin] for flag in unset})

@@ -126,9 +126,18 @@ class Run:
         if self.report:
             self.report.bar.update()
 
+    @property
+    def has_validation(self) -> bool:
+        return self.source.summary["validation"]["samples"] > 0
+
+    def log_start(self, metrics: dict[str, float]) -> None:
+        """The starting weights' validation, against which the later ones show gain or damage."""
+        if self.report:
+            self.report.add_start({f"val_{name}": value for name, value in metrics.items()})
+
     def validation_is_due(self) -> bool:
         samples = self.source.summary["validation"]["samples"]
-        return samples > 0 and self.plan.validation_is_due(self.step, samples)
+        return self.has_validation and self.plan.validation_is_due(self.step, samples)
 
     def add_validation(self, metrics: dict[str, float]) -> None:
         if not math.isfinite(metrics["loss"]):

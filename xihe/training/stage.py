@@ -9,7 +9,7 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
 from xihe.store.artifact import Artifact, Description, RoleFacts
 from xihe.store.checkpoint import Checkpoint
-from xihe.store.find import find_role
+from xihe.store.find import find_role, usual_role
 from xihe.store.runs import read_resume_state
 from xihe.store.seen import Seen
 from xihe.training.options import FinetuneOptions
@@ -30,7 +30,8 @@ class Stage:
     def saver(self, model: XiheForCausalLM, source: UpdateSource) -> Saver:
         start = self.start
         length = max(source.plan.options.max_seq_len, start.facts().max_seq_len if start else 0)
-        facts = RoleFacts(source.summary["train"]["kind"] != "text", length, model.config.rope_theta)
+        origin = start.facts().source if start else None
+        facts = RoleFacts(source.summary["train"]["kind"] != "text", length, model.config.rope_theta, origin)
         settings = source.resume_settings() | {
             "tokenizer": self.tokenizer.fingerprint,
             "starting role": start.label if start else None,
@@ -46,9 +47,11 @@ class Stage:
 
 
 def find_start(options: FinetuneOptions) -> Checkpoint:
-    start = find_role(options.save_dir, options.model_name, options.init_from)
-    if options.tokenizer_path and Tokenizer.load(options.tokenizer_path).fingerprint != start.tokenizer().fingerprint:
-        raise UserError(f"{start.name} was trained with another tokenizer, and keeps it. Leave out --tokenizer_path")
+    role = options.init_from or usual_role(options.save_dir, options.model_name, options.usual_start)
+    start = find_role(options.save_dir, options.model_name, role)
+    path = options.tokenizer_path
+    if path and (start.is_pretrained() or Tokenizer.load(path).fingerprint != start.tokenizer().fingerprint):
+        raise UserError(f"{start.name} keeps the tokenizer that it was trained with. Leave out --tokenizer_path")
     return start
 
 

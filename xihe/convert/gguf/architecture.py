@@ -1,13 +1,14 @@
-"""A native model's config and tensors, as llama.cpp's `llama` and `qwen2moe` expect them."""
+"""A native model's config and tensors, as llama.cpp expects them for its family."""
 
+from dataclasses import replace
 from typing import Any
 
 import gguf
 from torch import Tensor
 
 from xihe.base.errors import UserError
-from xihe.convert.shells import qwen2moe_zeros, shared_width
-from xihe.model import XiheConfig
+from xihe.convert.families import family_of, qwen2moe_zeros, shared_width
+from xihe.model import XiheConfig, rope_frequencies
 
 
 def settings(config: XiheConfig, context: int) -> dict[str, Any]:
@@ -25,6 +26,8 @@ def settings(config: XiheConfig, context: int) -> dict[str, Any]:
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
         "rope.dimension_count": config.head_dim,
         "rope.freq_base": float(config.rope_theta),
     }
@@ -35,29 +38,32 @@ def settings(config: XiheConfig, context: int) -> dict[str, Any]:
             "expert_feed_forward_length": config.intermediate_size,
             "expert_shared_feed_forward_length": shared_width(config),
         }
-    name = "qwen2moe" if config.use_moe else "llama"
+    name = family_of(config).name
+    if config.rope_scaling and name != "llama":
+        raise UserError(f"llama.cpp has Llama 3's RoPE scaling only for llama, not for {name}. Use --shell auto")
     return {"general.architecture": name} | {f"{name}.{key}": value for key, value in shape.items()}
 
 
 def _names(config: XiheConfig, native_names: list[str]) -> dict[str, str]:
-    architecture = gguf.MODEL_ARCH.QWEN2MOE if config.use_moe else gguf.MODEL_ARCH.LLAMA
+    architecture = gguf.MODEL_ARCH[family_of(config).name.upper()]
     table = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    return {name: str(table.get_name(f"model.{name}", (".weight", ".bias"))) for name in native_names}
+    theirs = {name: name if name == "lm_head.weight" else f"model.{name}" for name in native_names}
+    return {name: str(table.get_name(theirs[name], (".weight", ".bias"))) for name in native_names}
 
 
 def _regroup(config: XiheConfig, name: str, weight: Tensor, head: tuple[int, int]) -> Tensor:
-    """Our RoPE turns a head's rows (i, i + D/2) together, as `qwen2moe` does. `llama` turns (2i, 2i + 1).
+    """Our RoPE turns a head's rows (i, i + D/2) together, as the Qwens do. `llama` turns (2i, 2i + 1).
 
     Going by head size, not by a count of heads, this is the same for queries and for the fewer keys.
     """
-    if config.use_moe or not name.endswith(("q_proj.weight", "k_proj.weight")):
+    if family_of(config).name != "llama" or not name.endswith(("q_proj.weight", "k_proj.weight")):
         return weight
     return weight.unflatten(0, (-1, *head)).transpose(1, 2).flatten(0, 2)
 
 
 def to_gguf(config: XiheConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     if config.use_moe:
-        weights = weights | qwen2moe_zeros(config, weights)
+        weights = qwen2moe_zeros(config, weights) | weights
     tensors = {}
     for name, theirs in _names(config, list(weights)).items():
         weight = _regroup(config, name, weights[name], (2, config.head_dim // 2))
@@ -66,7 +72,9 @@ def to_gguf(config: XiheConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]
             weight = weight.flatten() if config.num_shared_experts else weight.new_ones(config.hidden_size)
         tensors[theirs] = weight
     if config.use_moe:  # `qwen2moe` has no tied embeddings
-        tensors["output.weight"] = weights["embed_tokens.weight"]
+        tensors.setdefault("output.weight", weights["embed_tokens.weight"])
+    if config.rope_scaling:  # what each frequency is divided by
+        tensors["rope_freqs.weight"] = rope_frequencies(replace(config, rope_scaling=None)) / rope_frequencies(config)
     return tensors
 
 

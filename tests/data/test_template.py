@@ -3,13 +3,13 @@
 import pytest
 import tokenizers
 import transformers
+from xihe.hf.template import TemplateTokenizer
 
 from tests.support import CHATS, SMOL, chat_rows, write_rows
 from xihe.base.errors import UserError
 from xihe.data.records import BadRow, Chat, Turn
 from xihe.dataset import load_data
 from xihe.hf.models import load_tokenizer
-from xihe.hf.template import TemplateTokenizer
 
 TURNS = (Turn("user", "Hi"), Turn("assistant", "A"), Turn("user", "你好"), Turn("assistant", "\n龘🙂 ok "))
 INST = "{% for m in messages %}{{ '<s>[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content.strip() + '</s>' }}{% endfor %}"  # noqa: E501

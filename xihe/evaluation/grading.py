@@ -1,0 +1,68 @@
+"""Which scorers suit a file's reference answers, and what they say of a model's answers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from xihe.evaluation.task import Scores, wilson_interval
+from xihe.scoring.scorers import SCORERS, json_fields, last_number, normalize, parse_json, words
+
+SHORT = 8  # words. A longer reference can be said in too many ways for a match to tell right from wrong
+MAX_CONFUSIONS = 10
+MAX_FIELDS = 30
+
+
+def _ends_in_a_number(reference: str) -> bool:
+    """As in "42", "It costs $42." or "#### 42", but not in a label such as "top_10"."""
+    if not (number := last_number(reference)):
+        return False
+    before, after = number.string[: number.start()], number.string[number.end() :]
+    is_in_a_word = before[-1:] == "_" or (before[-1:].isascii() and before[-1:].isalpha()) or after[:1] == "_"
+    return not is_in_a_word and len(words(after)) <= 3
+
+
+class Grader:
+    """Decided on all of a file's references, so that a subset of its rows is scored in the same way."""
+
+    def __init__(self, references: Sequence[str]) -> None:
+        is_json = fmean(parse_json(reference) is not None for reference in references) > 0.5
+        are_numbers = not is_json and fmean(map(_ends_in_a_number, references)) >= 0.9
+        are_short = median(len(words(reference)) for reference in references) <= SHORT
+        distinct = len(set(map(normalize, references)))
+        most_labels = min(len(references) / 2, 20 if are_numbers else 1000)
+        self.has_labels = are_short and not is_json and distinct <= most_labels
+        applies = {"json_match": is_json, "number_match": are_numbers, "exact_match": True, "f1": not is_json}
+        self.names = [name for name in SCORERS if applies[name]]
+        self.verdict = self.names[0] if is_json or are_numbers or are_short else None  # says right or wrong
+
+    def grade(self, answer: str, reference: str) -> Scores:
+        scores = {name: SCORERS[name](answer, reference) for name in self.names}
+        if "json_match" in scores and parse_json(reference) is None:  # the odd row of plain text
+            scores["json_match"] = scores["exact_match"]
+        if "number_match" in scores and not last_number(reference):
+            scores["number_match"] = scores["exact_match"]
+        return {"reference": reference, **scores, "right": bool(scores[self.verdict]) if self.verdict else None}
+
+    def summarize(self, graded: Sequence[Scores]) -> Scores:
+        """Of rows that have `answer` and what `grade` gave."""
+        scores: Scores = {"scored": len(graded)}
+        for name in self.names:
+            mean = fmean(row[name] for row in graded)
+            scores |= {name: mean, f"{name}_interval": wilson_interval(mean, len(graded))}
+        if "json_match" in self.names:
+            fields = defaultdict(list)
+            for row in graded:
+                for key, is_right in json_fields(row["answer"], row["reference"]).items():
+                    fields[key].append(is_right)
+            commonest = sorted(fields.items(), key=lambda field: -len(field[1]))[:MAX_FIELDS]
+            scores["fields"] = {
+                key: {"accuracy": fmean(hits), "rows": len(hits), "interval": wilson_interval(fmean(hits), len(hits))}
+                for key, hits in commonest
+            }
+        if self.has_labels:
+            wrong = Counter((row["reference"], row["answer"].strip()) for row in graded if not row["right"])
+            scores["confusions"] = [
+                {"reference": reference, "answer": answer, "count": count}
+                for (reference, answer), count in wrong.most_common(MAX_CONFUSIONS)
+            ]
+        return scores
