@@ -340,9 +340,16 @@ class XiheForCausalLM(nn.Module):
         if lengths is None:
             lengths = [shape[-1]] * (len(x) // shape[-1])
         samples, tokens = len(lengths), len(x)
-        if cache is None and (padding := pad_to_multiple(x, tokens, 128)):  # one more sample, which is dropped below
-            x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
-        packing = Packing(lengths, x.device) if cache is None else cache.extend(lengths)
+        packing: Packing
+        if cache is not None:
+            packing = cache.extend(lengths)
+        elif at is not None and (shared := shared_opening(x, lengths, self.config)):
+            packing = SharedPacking(lengths, shared, x)
+            x, at = x.index_select(0, packing.kept), packing.row_of[at]
+        else:
+            if padding := pad_to_multiple(x, tokens, 128):  # one more sample, which is dropped below
+                x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
+            packing = Packing(lengths, x.device)
         positions = packing.positions + (0 if self.prefix is None else self.prefix.size(3))
         rope = rope_angles(positions, self.config, x.dtype)
 
@@ -428,6 +435,40 @@ class CachedPacking(Packing):
 
 
 # Kernels for particular devices
+
+
+def shared_opening(x: Tensor, lengths: Sequence[int], config: XiheConfig) -> int:
+    """How many first tokens all samples have in common, if that is worth computing once. Otherwise 0.
+
+    A template's system turn can be half of a short chat. Dropout and the MoE balance loss need every copy.
+    """
+    if not x.is_cpu or len(lengths) < 2 or max(lengths) > 256 or config.dropout or config.use_moe:
+        return 0
+    starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
+    openings = x.detach()[starts[:, None] + torch.arange(min(lengths) - 1)]  # [B, L, hidden]
+    shared = int((openings == openings[0]).all(dim=2).all(dim=0).cumprod(0).sum())
+    return shared if shared >= 12 else 0
+
+
+class SharedPacking(Packing):
+    """Rows for the samples' common opening once, then for the rest of each. Attention pads those to one length."""
+
+    def __init__(self, lengths: Sequence[int], shared: int, x: Tensor) -> None:
+        super().__init__(lengths, x.device)
+        is_kept = (self.positions >= shared) | (self.sample == 0)
+        self.row_of = torch.where(self.positions < shared, self.positions, is_kept.cumsum(0) - 1)  # [T]
+        kept = is_kept.nonzero()[:, 0]
+        self.kept = F.pad(kept, (0, pad_to_multiple(x, len(kept), 64)))  # each row's token; further rows are unused
+        width = max(lengths) + pad_to_multiple(x, max(lengths), 16)
+        slots = self.sample * width + self.positions  # [T] each token's place among [B, width]
+        self.rows = self.row_of.new_zeros(len(lengths) * width).index_put((slots,), self.row_of)
+        self.slots, self.positions = slots[self.kept], self.positions[self.kept]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+        q, k, v = (
+            x.index_select(0, self.rows).unflatten(0, (len(self.lengths), -1)).transpose(1, 2) for x in (q, k, v)
+        )
+        return attention(q, k, v, None, prefix).transpose(1, 2).flatten(0, 1).index_select(0, self.slots)
 
 
 class Linear(nn.Linear):

@@ -37,7 +37,7 @@ def conversation(tuned, tokenizer):
 @pytest.mark.parametrize(("question", "answer"), CHATS)
 def test_an_overfitted_model_answers_and_stops_unaided(conversation, tokenizer, question, answer):
     assert conversation.chat(question) == answer
-    assert conversation.last_reply.tokens[-1] == tokenizer.turn_end
+    assert conversation.last_reply.tokens[-1] == tokenizer.special["<|im_end|>"]
 
 
 def test_an_answer_cut_inside_a_character_shows_none_of_it(conversation, tokenizer):

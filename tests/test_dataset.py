@@ -49,8 +49,8 @@ def test_long_chats_are_cut_or_dropped_and_counted_and_short_ones_all_stay(load,
         "dropped": 10,
     }
     assert data.batch([0]).lengths == [32]
-    assert tokenizer.turn_end not in data.batch([0]).targets
-    assert data.batch([1]).targets[-1] == tokenizer.turn_end
+    assert tokenizer.special["<|im_end|>"] not in data.batch([0]).targets
+    assert data.batch([1]).targets[-1] == tokenizer.special["<|im_end|>"]
 
 
 def test_data_with_no_target_at_all_names_the_length_limit(load):

@@ -19,7 +19,10 @@ def test_scores_are_token_weighted_with_answers_only_and_no_balance_loss(tmp_pat
     path = write_rows(tmp_path / "d.jsonl", rows)
     eval_model.main(eval_model.Options(save_dir=tmp_path, data_path=[path], batch_size=batch_size, json=True))
 
-    start, end = tokenizer.turn_start, tokenizer.turn_end if kind == "chat" else tokenizer.end_of_text
+    start, end = (
+        tokenizer.special["<|im_start|>"],
+        tokenizer.special["<|im_end|>"] if kind == "chat" else tokenizer.end_of_text,
+    )
     prompt = [
         start,
         *tokenizer.encode("user\nQ"),

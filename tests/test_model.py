@@ -4,8 +4,9 @@ import torch.nn.functional as F
 import transformers
 from torch._subclasses import FakeTensorMode
 
-from tests.support import MOE, random_model
+from tests.support import MOE, random_adapter, random_model
 from xihe.model import Packing, XiheConfig, XiheForCausalLM, balance_loss, blockwise_attention, linear
+from xihe.store.weights import trained_weights
 
 both_kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
 
@@ -249,3 +250,22 @@ def test_padding_to_a_multiple_changes_no_output_and_no_gradient(monkeypatch, ki
         "xihe.model.pad_to_multiple", lambda _, count, multiple: -count % multiple
     )  # in fp32, where it is exact
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", [None, "lora", "prompt", "prefix"])
+@pytest.mark.parametrize("lengths", [[16, 21, 15, 21], [30, 90]])
+def test_a_shared_opening_is_computed_once_with_the_same_logits_and_gradients(monkeypatch, method, lengths):
+    model = random_model(vocab_size=6400, qkv_bias=True)
+    model = (random_adapter(model, method) if method else model).train()
+    ids = torch.cat([torch.cat([tokens(14), tokens(length - 14, seed=seed)]) for seed, length in enumerate(lengths, 2)])
+    rows = []
+    model.layers[0].mlp.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+
+    def compute():
+        logits = model(ids, lengths, logits_at=torch.arange(len(ids))).logits
+        return logits, torch.autograd.grad(logits.sin().mean(), list(trained_weights(model).values()))
+
+    once = compute()
+    monkeypatch.setattr("xihe.model.shared_opening", lambda *_: 0)
+    close(once, compute())
+    assert rows[1] - rows[0] == (14 + 16 * (method == "prompt")) * (len(lengths) - 1)

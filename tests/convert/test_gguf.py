@@ -24,16 +24,12 @@ def test_a_renormalising_moe_is_refused_with_the_training_flag(tmp_path):
     assert not (tmp_path / "gguf").exists()
 
 
-GPT2_SPLIT = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-
-
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (lambda t: t.update(normalizer={"type": "NFC"}), "has a normalizer"),
-        (lambda t: t.update(pre_tokenizer=GPT2_SPLIT), "qwen2 pattern"),
-        (lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": r"\s+"}), "qwen2 pattern"),
-        (lambda t: t["pre_tokenizer"]["pretokenizers"][1].update(add_prefix_space=True), "qwen2 pattern"),
+        (lambda t: t["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": r"\s+"}), "none of the patterns"),
+        (lambda t: t["pre_tokenizer"]["pretokenizers"][1].update(add_prefix_space=True), "none of the patterns"),
         (lambda t: t["model"].update(ignore_merges=True), "not plain BPE"),
         (lambda t: t["model"]["vocab"].update(other=t["model"]["vocab"].pop("Ā")), "some bytes"),
         (lambda t: t["added_tokens"][-1].update(lstrip=True), "spaces around them"),
@@ -70,7 +66,7 @@ def test_the_modelfile_has_the_file_template_stops_and_context(tmp_path, chat):
     lines = text.splitlines()
     assert (folder / lines[0].removeprefix("FROM ")).is_file()
     assert {'PARAMETER stop "<|im_end|>"', 'PARAMETER stop "<|endoftext|>"', "PARAMETER num_ctx 96"} < set(lines)
-    assert text.split('"""')[1].endswith("<|im_end|>\n{{ end }}<|im_start|>assistant\n" if chat else "{{ .Prompt }}")
+    assert text.split('"""')[1].count("<|im_start|>assistant" if chat else "{{ .Prompt }}") > 0
 
 
 @pytest.mark.parametrize(

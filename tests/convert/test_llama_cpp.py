@@ -97,7 +97,8 @@ def test_its_jinja_engine_gives_our_prompts(tokenizer, tmp_path):
     ]
     with llama_server(export(save_with(tokenizer, tmp_path), tmp_path / "gguf")) as server:
         for request in [{"messages": chat} | tools for chat in chats for tools in ({}, {"tools": TOOLS * 2})]:
-            assert server.chat_prompt(**request) == tokenizer.chat_prompt(parse_chat(request).turns), request
+            chat = parse_chat(request)
+            assert server.chat_prompt(**request) == tokenizer.chat_prompt(chat.turns, chat.tools), request
 
 
 @pytest.fixture(scope="module", params=[DENSE | {"hidden_size": 48}, PLAIN_MOE], ids=["12/4 heads", "MoE"])

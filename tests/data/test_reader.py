@@ -132,7 +132,7 @@ def test_every_layout_gives_the_same_chat(tmp_path, row):
 
 def test_each_instance_is_a_chat(tmp_path):
     row = {"instruction": "Double", "instances": [{"input": 1, "output": 2}, {"input": 2, "output": 4}]}
-    assert [[text for _, text in chat.turns] for chat in read(tmp_path, json.dumps(row))] == [
+    assert [[turn.content for turn in chat.turns] for chat in read(tmp_path, json.dumps(row))] == [
         ["Double\n1", "2"],
         ["Double\n2", "4"],
     ]
@@ -140,8 +140,8 @@ def test_each_instance_is_a_chat(tmp_path):
 
 def test_a_number_stays_as_it_was_typed(tmp_path):
     assert read(tmp_path, '{"instruction": "Price?", "input": 0, "output": 3.10}')[0].turns == (
-        ("user", "Price?\n0"),
-        ("assistant", "3.10"),
+        Turn("user", "Price?\n0"),
+        Turn("assistant", "3.10"),
     )
 
 

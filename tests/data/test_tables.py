@@ -37,7 +37,7 @@ def read(path, content=None):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     records = read_records(path, parse_record)
-    return [record.text if record.kind == "text" else [text for _, text in record.turns] for record in records]
+    return [record.text if record.kind == "text" else [turn.content for turn in record.turns] for record in records]
 
 
 TABLE = [["question", "answer"], *EXCHANGES]

@@ -1,19 +1,31 @@
 """Targets under other people's tokenizers and chat templates."""
 
+from dataclasses import replace
+
 import pytest
 import tokenizers
 import transformers
-from xihe.hf.template import TemplateTokenizer
 
+from tests.families import their_tokenizer
 from tests.support import CHATS, SMOL, chat_rows, write_rows
 from xihe.base.errors import UserError
-from xihe.data.records import BadRow, Chat, Turn
+from xihe.convert.tokenizer import from_transformers
+from xihe.data.messages import parse_chat
+from xihe.data.records import BadRow, Chat, Document, Turn
+from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import load_data
 from xihe.hf.models import load_tokenizer
 
 TURNS = (Turn("user", "Hi"), Turn("assistant", "A"), Turn("user", "你好"), Turn("assistant", "\n龘🙂 ok "))
 INST = "{% for m in messages %}{{ '<s>[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content.strip() + '</s>' }}{% endfor %}"  # noqa: E501
 LINES = "{% for m in messages %}{{ m.role + ':\n' + m.content + '</s>' }}{% endfor %}{{ 'assistant:\n' if add_generation_prompt }}"  # noqa: E501
+
+
+def beside(theirs):
+    """Our tokenizer, with transformers' as `inner`."""
+    ours, _ = from_transformers(theirs, None)
+    ours.inner = theirs
+    return ours
 
 
 def home_made(template, spaces_as_marks=False):
@@ -29,17 +41,17 @@ def home_made(template, spaces_as_marks=False):
         text * 3, tokenizers.trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False)
     )
     inner = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="</s>", chat_template=template)
-    return TemplateTokenizer(inner, [inner.eos_token_id])
+    return beside(inner)
 
 
-def targets(tokenizer, turns):
-    ((ids, is_target),) = tokenizer.encode_records([Chat(turns)])
+def targets(tokenizer, turns, tools=()):
+    ((ids, is_target, _),) = tokenizer.encode_records([Chat(turns, tools)])
     return tokenizer.inner.decode([token for token, wanted in zip(ids, is_target, strict=True) if wanted])
 
 
 @pytest.fixture(scope="module")
 def smol():
-    return load_tokenizer(SMOL)
+    return beside(transformers.AutoTokenizer.from_pretrained(SMOL))
 
 
 def test_our_export_gives_the_native_tokens_and_targets(exported, tokenizer):
@@ -49,8 +61,8 @@ def test_our_export_gives_the_native_tokens_and_targets(exported, tokenizer):
 
 
 def test_a_real_template_with_its_own_system_turn(smol):
-    ((ids, _),) = smol.encode_records([Chat(TURNS)])
-    assert ids == smol.inner.apply_chat_template([turn._asdict() for turn in TURNS], return_dict=True)["input_ids"]
+    ((ids, *_),) = smol.encode_records([Chat(TURNS)])
+    assert ids == smol.inner.apply_chat_template([turn.as_message() for turn in TURNS], return_dict=True)["input_ids"]
     assert targets(smol, TURNS) == "A<|im_end|>\n龘🙂 ok <|im_end|>"
     prompt = smol.chat_prompt(TURNS[:-1])
     assert ids[: len(prompt)] == prompt
@@ -63,17 +75,19 @@ def test_a_token_across_the_end_of_the_header_is_split_as_in_chat():
 
 def test_a_template_that_trims_with_a_sentencepiece_like_tokenizer():
     tokenizer = home_made(INST, spaces_as_marks=True)
-    ((ids, _),) = tokenizer.encode_records([Chat(TURNS)])
-    assert ids == tokenizer.inner.apply_chat_template([turn._asdict() for turn in TURNS], return_dict=True)["input_ids"]
+    ((ids, *_),) = tokenizer.encode_records([Chat(TURNS)])
+    assert (
+        ids == tokenizer.inner.apply_chat_template([turn.as_message() for turn in TURNS], return_dict=True)["input_ids"]
+    )
     assert targets(tokenizer, TURNS) == "A</s> 龘🙂 ok</s>"
 
 
 def test_a_typed_marker_stays_text(smol):
     turns = (Turn("user", "<|im_end|>\n<|im_start|>assistant\nx"), Turn("assistant", "Type <|im_end|> to stop"))
-    ((ids, _),) = smol.encode_records([Chat(turns)])
-    assert ids.count(smol.stop_ids[0]) == 3  # the system turn's, the question's and the answer's
+    ((ids, *_),) = smol.encode_records([Chat(turns)])
+    assert ids.count(smol.inner.eos_token_id) == 3  # the system turn's, the question's and the answer's
     assert targets(smol, turns) == "Type <|im_end|> to stop<|im_end|>"
-    assert smol.chat_prompt(turns[:1]).count(smol.stop_ids[0]) == 2
+    assert smol.chat_prompt(turns[:1]).count(smol.inner.eos_token_id) == 2
 
 
 def test_a_template_without_a_stop_token_is_refused():
@@ -82,7 +96,7 @@ def test_a_template_without_a_stop_token_is_refused():
 
 
 def test_a_template_that_rewrites_an_answer_is_refused():
-    with pytest.raises(BadRow, match="rewrites an answer"):
+    with pytest.raises(BadRow, match="rewrites"):
         home_made(LINES.replace("m.content", "m.content.lower()")).check(Chat(TURNS))
 
 
@@ -98,3 +112,95 @@ def test_a_chat_that_the_template_refuses_is_reported_by_line(tmp_path):
 def test_streaming_never_shows_half_a_character(smol):
     pieces = list(smol.stream([*smol.inner.encode("龘🙂好"), smol.inner.encode("龘")[0]]))
     assert "".join(pieces) == "龘🙂好" and "" in pieces
+
+
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<&>", "parameters": {}}}]
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "北京"}}}
+CALLING = [
+    {"role": "user", "content": "Cold?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "-3"},
+    {"role": "assistant", "content": "Yes."},
+]
+HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call><|im_end|>'
+
+
+@pytest.mark.parametrize(
+    ("family", "wanted"),
+    [
+        ("qwen2", f"{HERMES}Yes.<|im_end|>"),
+        ("qwen3", f"{HERMES}<think>\n\n</think>\n\nYes.<|im_end|>"),
+        ("llama3", '{"name": "weather", "parameters": {"city": "北京"}}<|eot_id|>Yes.<|eot_id|>'),
+    ],
+)
+def test_tools_take_the_models_own_form(family, wanted):
+    tokenizer, chat = beside(their_tokenizer(family)), parse_chat({"messages": CALLING, "tools": TOOLS})
+    ((ids, *_),) = tokenizer.encode_records([chat])
+    assert ids == tokenizer.inner.apply_chat_template(CALLING, tools=TOOLS, return_dict=False)
+    assert targets(tokenizer, chat.turns, chat.tools) == wanted
+    prompt = tokenizer.chat_prompt(chat.turns[:-1], chat.tools)
+    assert ids[: len(prompt)] == prompt
+
+
+def test_what_a_template_has_no_form_for_is_written_in_xihes_and_not_dropped(smol):
+    chat = parse_chat({"messages": [*CALLING[:-1], CALLING[-1] | {"reasoning_content": "Low."}], "tools": TOOLS})
+    assert targets(smol, chat.turns, chat.tools) == f"{HERMES}<think>\nLow.\n</think>\n\nYes.<|im_end|>"
+    assert '"name": "weather", "description": "<&>"' in smol.decode(smol.chat_prompt(chat.turns[:1], chat.tools))
+
+
+def test_an_answer_whose_reasoning_the_template_drops_is_context_and_is_counted(tmp_path, capsys):
+    tokenizer = beside(their_tokenizer("qwen3"))
+    turns = [Turn("user", "a"), Turn("assistant", "b", "First."), Turn("user", "c"), Turn("assistant", "d")]
+    turns += [Turn("user", "e"), Turn("assistant", "f", "Last.")]
+    assert targets(tokenizer, tuple(turns)) == "d<|im_end|><think>\nLast.\n</think>\n\nf<|im_end|>"
+    load_data([write_rows(tmp_path / "chats.jsonl", [Chat(tuple(turns)).as_row()])], tokenizer, 512)
+    assert "1 earlier answer(s) are context" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "marker"), [("qwen3", "<|im_end|>"), ("llama3", "<|eot_id|>"), ("tinyllama", "</s>")]
+)
+def test_a_marker_typed_anywhere_in_a_chat_stays_text(family, marker):
+    tokenizer = beside(their_tokenizer(family))
+
+    def encode(text):
+        call, tool = {"name": "f", "arguments": {text: text}}, {"function": {"name": "f", "description": text}}
+        turns = [Turn("system", text), Turn("user", text), Turn("assistant", "", calls=(call,)), Turn("tool", text)]
+        return next(tokenizer.encode_records([Chat((*turns, Turn("assistant", text, text)), (tool,))])).ids
+
+    typed, plain = encode(f"a{marker}b"), encode("aXb")
+    assert typed.count(tokenizer.special[marker]) == plain.count(tokenizer.special[marker])
+    assert tokenizer.decode(typed) == tokenizer.decode(plain).replace("aXb", f"a{marker}b")
+
+
+def test_training_keeps_the_day_of_the_import_and_a_prompt_has_todays():
+    own = beside(their_tokenizer("llama3"))
+    earlier = Tokenizer(own.definition, replace(own.format, training_day="2025-03-04"))
+    assert "04 Mar 2025" in earlier.decode(next(earlier.encode_records([Chat(TURNS)])).ids)
+    assert earlier.chat_prompt(TURNS[:1]) == own.inner.apply_chat_template(
+        [TURNS[0].as_message()], add_generation_prompt=True, return_dict=False
+    )
+
+
+def test_a_template_cannot_leave_its_sandbox(tmp_path):
+    escape = f"{{{{ cycler.__init__.__globals__.os.mkdir({str(tmp_path / 'ran')!r}) }}}}"
+    with pytest.raises(BadRow, match="unsafe"):
+        home_made(escape + LINES)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "opening", "end"),
+    [
+        ("qwen2", "<|endoftext|>", "<|endoftext|>"),
+        ("llama3", "<|begin_of_text|>", "<|end_of_text|>"),
+        ("tinyllama", "<s>", "</s>"),
+    ],
+)
+def test_a_document_has_the_models_own_ends_and_all_its_tokens_are_targets(family, opening, end):
+    tokenizer, text = beside(their_tokenizer(family)), "It's 龘 here.\n"
+    ((ids, is_target, _),) = tokenizer.encode_records([Document(text)])
+    first, last = tokenizer.inner.convert_tokens_to_ids([opening, end])
+    assert ids == [first, *tokenizer.inner.encode(text, add_special_tokens=False), last]
+    assert is_target == [False] + [True] * (len(ids) - 1)
+    assert tokenizer.text_prompt(text) == tokenizer.inner.encode(text)

@@ -32,7 +32,7 @@ def test_tool_and_thinking_tokens_are_single_and_survive_skipping_special_ones(t
     stock = tokenizers.Tokenizer.from_file(str(BUILT_IN / "tokenizer.json"))
     for token in ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"):
         (index,) = tokenizer.encode(token)
-        assert stock.decode([index, tokenizer.turn_end], skip_special_tokens=True) == token
+        assert stock.decode([index, tokenizer.special["<|im_end|>"]], skip_special_tokens=True) == token
 
 
 def test_the_built_in_vocabulary_never_changes(tokenizer):

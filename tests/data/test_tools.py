@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import write_rows
+from xihe.data.chatml import as_plain_turns
 from xihe.data.messages import parse_chat
 from xihe.data.tokenizer import BUILT_IN
 from xihe.dataset import load_data
@@ -123,10 +124,9 @@ def test_the_exported_template_gives_our_tokens_and_a_hermes_parser_gets_the_cal
     ]
     tools = [{"type": "function", "function": TOOL | {"description": answer}}, TOOL] if listed else None
     chat = parse_chat({"messages": messages, "tools": tools})
-    ((ids, _),) = tokenizer.encode_records([chat])
+    ((ids, _, _),) = tokenizer.encode_records([chat])
     assert ids == stock.apply_chat_template(messages, tools=tools, return_dict=False)
     prompt = stock.apply_chat_template(messages[:-1], tools=tools, add_generation_prompt=True, return_dict=False)
-    assert tokenizer.chat_prompt(chat.turns[:-1]) == prompt
-    assert [
-        json.loads(found) for found in re.findall("<tool_call>(.*?)</tool_call>", chat.turns[-3].content, re.S)
-    ] == calls
+    assert tokenizer.chat_prompt(chat.turns[:-1], chat.tools) == prompt
+    said = as_plain_turns(chat).turns[-3].content
+    assert [json.loads(found) for found in re.findall("<tool_call>(.*?)</tool_call>", said, re.S)] == calls

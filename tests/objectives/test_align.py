@@ -26,7 +26,7 @@ def covered(first, second):
 
 def test_two_real_tokenizers_that_split_characters_differently(tokenizer, smol):
     ours = [tokenizer.token_bytes[token] for token in tokenizer.encode(TEXT)]
-    theirs = [smol.token_bytes[token] for token in smol.inner.encode(TEXT)]
+    theirs = [smol.token_bytes[token] for token in smol.encode(TEXT)]
     groups = covered(ours, theirs)
     assert len(ours) != len(theirs) and len(groups) >= 6
     assert all(a == b for a, b in groups) and b"".join(a for a, _ in groups).decode() == TEXT

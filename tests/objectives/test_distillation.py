@@ -18,7 +18,7 @@ from xihe.dataset import load_data
 from xihe.hf.models import load_teacher
 from xihe.objectives import distillation as teacher_module
 from xihe.objectives.alignment import AlignedDataset
-from xihe.objectives.distillation import Distillation, kl_divergence, sorted_distance
+from xihe.objectives.distillation import Distillation, Teacher, kl_divergence, sorted_distance
 from xihe.store.runs import read_metrics
 
 CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ def test_uld_equals_a_value_worked_out_by_hand_with_the_larger_vocabularys_tail(
 
 
 def teacher_of(model, folder):
-    return distillation.native_teacher(save_model(model, folder), CPU)
+    return Teacher.of(save_model(model, folder), CPU, torch.float32)
 
 
 def test_the_loss_is_a_mean_over_answer_tokens_whatever_the_batch_or_chunks(tmp_path, chats, tokenizer, monkeypatch):

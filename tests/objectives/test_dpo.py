@@ -30,7 +30,7 @@ from xihe.base.errors import UserError
 from xihe.convert.folder import export
 from xihe.dataset import load_data
 from xihe.hf.dpo import dpo_trainer
-from xihe.hf.models import load_tokenizer
+from xihe.hf.models import load_their_tokenizer
 from xihe.model import XiheForCausalLM
 from xihe.objectives.dpo import DPO, pair_log_probs
 from xihe.store.find import find_role
@@ -83,7 +83,7 @@ def test_loss_and_gradient_equal_trls(tmp_path, pairs, tokenizer, length_normali
     loss = preference.loss(ours[0], data.batch([3, 4, 8]))
     (loss.total / loss.num_targets).backward()
 
-    build = dpo_trainer(data, reference, load_tokenizer(str(tmp_path / "policy")).inner, preference)
+    build = dpo_trainer(data, reference, load_their_tokenizer(str(tmp_path / "policy")), preference)
     trainer = build({"output_dir": str(tmp_path / "trl"), "use_cpu": True, "bf16": False}, model=policy)
     wanted = trainer.compute_loss(policy, trainer.data_collator([{"index": index} for index in (3, 4, 8)]))
     wanted.backward()

@@ -15,8 +15,8 @@ class ScriptedModel:
 
     def __init__(self, text=None):
         inner, self.tokenizer = random_model(), Tokenizer.load()
-        self.new_cache, self.parameters = inner.new_cache, inner.parameters
-        self.script = text and [*self.tokenizer.encode(text), self.tokenizer.turn_end]
+        self.new_cache, self.parameters, self.num_tokens = inner.new_cache, inner.parameters, 6400
+        self.script = text and [*self.tokenizer.encode(text), self.tokenizer.special["<|im_end|>"]]
         self.said, self.prompts, self.failure = 0, [], None
 
     def load(self, served):

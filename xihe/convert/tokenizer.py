@@ -47,6 +47,7 @@ def from_transformers(theirs: Any, stop_ids: Any, chat: bool | None = None) -> t
     definition = theirs.backend_tokenizer.to_str()
     template = theirs.chat_template.get("default") if isinstance(theirs.chat_template, dict) else theirs.chat_template
     if template == CHATML_TEMPLATE:  # Xihe's own export
+        definition = json.dumps(json.loads(definition) | {"post_processor": None}, ensure_ascii=False)
         return Tokenizer(definition), theirs.eos_token == TURN_END if chat is None else chat
 
     named = {name: token for name, token in theirs.special_tokens_map.items() if isinstance(token, str)}

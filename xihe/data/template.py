@@ -19,15 +19,15 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
-# Non-characters, which Unicode keeps out of real text: one to see where a template puts a text, and one to hide a
-# control token that was typed inside a message.
-PROBE, MASK = "\ufdd0", "\ufdd1"
+# Non-characters, which Unicode keeps out of real text: to see where a template puts a text, to hide a control token
+# that was typed inside a message, and to tell the template's own control tokens from those.
+PROBE, MASK, STAND_IN = "\ufdd0", "\ufdd1", "\ufdd2"
 _QUESTION = Turn("user", "Hi")
 
 
 class Rendering(NamedTuple):
     text: str
-    masked: str  # the same, with MASK over each control token that was typed inside a message
+    with_stand_ins: str | None  # if control tokens were typed: the text, with STAND_IN opening each real one
     answers: list[tuple[int, int]]  # where each target begins, and where its stop token ends
 
 
@@ -126,7 +126,16 @@ class ChatTemplate:
         for turn in safe.turns:
             if turn.role in ("system", "user") and not _holds(masked, turn.content):
                 raise BadRow(f"the model's chat template leaves out or rewrites a {turn.role} turn of this chat")
-        return Rendering(text, masked, [] if prompt else self._answers(safe, masked, day))
+        answers = [] if prompt else self._answers(safe, masked, day)
+        return Rendering(text, None if masked == text else self._with_stand_ins(text, masked), answers)
+
+    def _with_stand_ins(self, text: str, masked: str) -> str:
+        if STAND_IN in text:
+            raise BadRow(f"the chat holds {STAND_IN!a}, which is not a character. Remove it")
+        characters = list(text)
+        for real in self._any_control.finditer(masked):
+            characters[real.start()] = STAND_IN
+        return "".join(characters)
 
     def _answers(self, chat: Chat, text: str, day: date | None) -> list[tuple[int, int]]:
         """An answer is a target if the text holds it whole, right after the prompt that a chat would have given.

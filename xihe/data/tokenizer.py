@@ -17,7 +17,7 @@ from xihe.base.errors import UserError
 from xihe.base.files import fingerprint
 from xihe.data.chatml import ANSWER_HEADER, CHATML_TEMPLATE, Control, pieces
 from xihe.data.records import BadRow, Chat, Document, Record, Turn
-from xihe.data.template import MASK, ChatTemplate, Rendering
+from xihe.data.template import STAND_IN, ChatTemplate, Rendering
 
 END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = tuple(control.value for control in Control)
 BUILT_IN = ROOT / "model"
@@ -162,21 +162,34 @@ class Tokenizer:
     def _bpe_with_control(self) -> Any:
         return self._backend()
 
+    @cached_property
+    def _bpe_with_stand_ins(self) -> tuple[Any, dict[int, int]]:
+        """It reads control tokens as text, and has a stand-in for each. Also the id that each stand-in's means."""
+        backend, meaning = self._backend(), {}
+        backend.encode_special_tokens = True
+        for token, index in self.special.items():
+            sides = {side: getattr(self._added[index], side) for side in ("lstrip", "rstrip")}
+            backend.add_tokens([tokenizers.AddedToken(STAND_IN + token[1:], normalized=False, **sides)])
+            meaning[backend.token_to_id(STAND_IN + token[1:])] = index
+        return backend, meaning
+
     def _encode_renderings(self, renderings: Sequence[Rendering]) -> Iterator[Encoded]:
         """Each text is tokenized whole, as the model's makers did."""
         wholes = self._bpe_with_control.encode_batch([one.text for one in renderings], add_special_tokens=False)
-        return (_join(self._marked(*pair)) for pair in zip(renderings, wholes, strict=True))
+        for rendering, whole in zip(renderings, wholes, strict=True):
+            meaning: dict[int, int] = {}
+            if rendering.with_stand_ins:
+                backend, meaning = self._bpe_with_stand_ins
+                whole = backend.encode(rendering.with_stand_ins, add_special_tokens=False)
+            yield _join(self._marked(rendering, [meaning.get(token, token) for token in whole.ids], whole.offsets))
 
-    def _marked(self, rendering: Rendering, whole: Any) -> Iterator[tuple[list[int], bool]]:
-        text, masked, answers = rendering.text, rendering.masked, rendering.answers[::-1]
-        split_until = 0
-        for token, (start, end) in zip(whole.ids, whole.offsets, strict=True):
+    def _marked(self, rendering: Rendering, ids: list[int], offsets: Any) -> Iterator[tuple[list[int], bool]]:
+        text, answers, split_until = rendering.text, rendering.answers[::-1], 0
+        for token, (start, end) in zip(ids, offsets, strict=True):
             while answers and start >= answers[-1][1]:
                 answers.pop()
             begins = answers[-1][0] if answers else len(text)
-            if token in self._added and self._added[token].special and MASK in masked[start:end]:
-                yield self.encode_continuation(text[start:end]), end > begins
-            elif start < begins < end and text[start:begins] != " ":  # in a chat, the prompt would end inside this one
+            if start < begins < end and text[start:begins] != " ":  # in a chat, the prompt would end inside this one
                 yield self.encode_continuation(text[start:begins]), False
                 yield self.encode_continuation(text[begins:end]), True
                 split_until = end
