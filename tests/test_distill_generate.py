@@ -104,7 +104,7 @@ def test_a_table_of_questions_alone_is_answered(ask, tmp_path):
 def test_empty_answers_and_questions_too_long_are_counted(ask, monkeypatch):
     with pytest.raises(UserError, match="8 too long for the teacher"):
         ask(max_new_tokens=95)
-    monkeypatch.setattr("xihe.hf.template.TemplateTokenizer.stream", lambda *_: " ")
+    monkeypatch.setattr("xihe.data.tokenizer.Tokenizer.stream", lambda *_: " ")
     with pytest.raises(UserError, match="8 empty"):
         ask()
 

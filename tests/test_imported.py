@@ -16,7 +16,6 @@ from xihe.base.files import file_fingerprint
 from xihe.data.records import Turn
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role, find_saved
-from xihe.store.runs import read_metrics
 from xihe.store.weights import trained_weights
 
 IDS = torch.randint(256, (1, 40), generator=torch.Generator().manual_seed(0))
@@ -71,13 +70,14 @@ def test_defaults_follow_the_origin_of_the_weights_and_a_flag_wins(imported, tun
     assert settings(imported.save_dir, optimizer="muon", learning_rate=5e-4) == ("muon", 5e-4)
 
 
-def test_the_validation_before_the_first_update_is_the_untuned_loss_and_is_logged_once(imported, chats):
+def test_the_validation_before_the_first_update_is_the_untuned_loss_and_outlives_a_resume(imported, chats, capsys):
     flags = {"save_dir": imported.save_dir, "val_path": chats, "batch_size": 2, "device": "cpu"}
     with interrupted(2):
         xihe.lora_sft(chats, **flags)
-    rows = read_metrics(xihe.lora_sft(chats, **flags).target.run_dir)
+    initial = record(xihe.lora_sft(chats, **flags).target)["initial_val_loss"]
     untuned = xihe.eval_model(chats, save_dir=imported.save_dir)["loss"]
-    assert [row for row in rows if row["step"] == 0] == [{"step": 0, "val_loss": pytest.approx(untuned, abs=1e-5)}]
+    assert initial == pytest.approx(untuned, abs=1e-5)
+    assert capsys.readouterr().err.count(f"step 0/4  val_loss {initial:.4f}") == 1
 
 
 @both
@@ -85,7 +85,7 @@ def test_the_validation_before_the_first_update_is_the_untuned_loss_and_is_logge
 def test_every_adapter_learns_on_a_half_precision_base(imported, chats, method):
     flags = {"max_steps": 8, "val_path": chats, "dtype": "bfloat16", "device": "cpu"}
     result = getattr(xihe, f"{method}_sft")(chats, save_dir=imported.save_dir, **flags)
-    before, *_, after = column(result.target, "val_loss")
+    before, after = record(result.target)["initial_val_loss"], result.metrics["val_loss"]
     assert after < before
     scored = xihe.eval_model(chats, save_dir=imported.save_dir, peft_method=method)["loss"]
     assert scored == pytest.approx(after, abs=0.03)

@@ -10,16 +10,10 @@ from xihe.model import GroupedLinear, XiheConfig, XiheForCausalLM
 from xihe.training.compiler import parts_to_compile
 
 
-def holding(weight):
-    layer = nn.Module()
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    return NF4Projection(layer)
-
-
 @pytest.mark.parametrize("shape", [(192, 256), (3, 40, 72), (10, 10)])
 def test_codes_and_scales_are_those_of_bitsandbytes(shape):
     weight = torch.randn(shape, generator=torch.manual_seed(0)) * torch.rand(shape[-2], 1)
-    ours = holding(weight)
+    ours = NF4Projection(weight)
     codes, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
     assert torch.equal(ours.codes.flatten()[: codes.numel()], codes.flatten())
     torch.testing.assert_close(SCALE_LEVELS, state.state2.code)
@@ -32,13 +26,13 @@ def test_codes_and_scales_are_those_of_bitsandbytes(shape):
 
 
 def test_a_matrix_of_zeros_stays_zeros():
-    assert torch.equal(holding(torch.zeros(8, 16)).weight, torch.zeros(8, 16))
+    assert torch.equal(NF4Projection(torch.zeros(8, 16)).weight, torch.zeros(8, 16))
 
 
 @pytest.mark.parametrize("ends", [None, torch.tensor([2, 2, 5], dtype=torch.int32)], ids=["plain", "experts"])
 def test_the_hand_written_backward_equals_autograds(ends):
     base = nn.Linear(16, 24) if ends is None else GroupedLinear(3, 16, 24)
-    layer = holding(torch.randn_like(base.weight))
+    layer = NF4Projection(torch.randn_like(base.weight))
     x, upstream = torch.randn(5, 16, requires_grad=True), torch.randn(5, 24)
     ours = torch.autograd.grad(layer(x, ends), x, upstream)
     torch.testing.assert_close(ours, torch.autograd.grad(project(x, layer.weight, ends), x, upstream))

@@ -167,7 +167,7 @@ def test_a_role_and_an_adapter_cannot_share_a_name(folder, chats):
 def test_mistakes_in_choosing_an_adapter_are_named(tuned, folder, chats):
     for name in "AB":
         adapter = train_adapter(folder, chats, "lora", max_steps=1, adapter_name=name)
-    save_tensors(folder / "newer.pth", load_tensors(adapter.weights_path) | {"format_version": 2})
+    save_tensors(folder / "newer.pth", load_tensors(adapter.weights_path) | {"format_version": 99})
     save_tensors(folder / "empty.pth", load_tensors(adapter.weights_path) | {"weights": {}})
     for flags, message in [
         ({"peft_method": "lora"}, "several lora adapters. Choose with --adapter_name: A, B"),

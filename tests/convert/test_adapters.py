@@ -100,7 +100,7 @@ def test_a_wrong_unmerged_export_is_caught_and_not_kept(tmp_path, chats, monkeyp
 @pytest.mark.parametrize(
     ("method", "settings", "reason"),
     [
-        ("bitfit", {}, "has no biases"),
+        ("bitfit", {}, "no place for them"),
         ("prompt", {"save_as": "Merged"}, "virtual tokens"),
         ("ptuning", {"merge": False}, "virtual tokens"),
         ("prefix", {}, "virtual tokens"),

@@ -92,7 +92,9 @@ def test_learned_answers_come_back_and_stop_unless_cut(tuned, chats, tokenizer, 
     lengths = [len(tokenizer.encode(answer)) for _, answer in CHATS]
     assert (found["stop_rate"], found["mean_length"], found["in_training"]) == (1, sum(lengths) / 8, 8)
     cut = evaluate(tuned.save_dir, "--prompts", chats, "--max_new_tokens", 4)
-    assert [answer["failures"] for answer in cut["answers"]] == [["did not stop"] * (n >= 4) for n in lengths]
+    assert [answer["failures"] for answer in cut["answers"]] == [
+        ["wrong"] * (n > 4) + ["did not stop"] * (n >= 4) for n in lengths
+    ]
     assert (found["failure_rate"], cut["failure_rate"]) == (0, 1 - cut["stop_rate"])
     assert 0 < cut["stop_rate"] == sum(n < 4 for n in lengths) / 8 < 1
 

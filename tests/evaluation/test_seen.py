@@ -8,6 +8,7 @@ import pytest
 import cpt
 import dpo
 import full_sft
+import xihe
 from tests.support import CHATS, chat_rows, document_rows, interrupted, train, train_adapter, write_rows
 from xihe.base.files import read_json, write_json
 from xihe.store.artifact import Description
@@ -73,7 +74,7 @@ def test_adapters_and_what_they_are_merged_into(base, tmp_path, overlap):
     adapter = train_adapter(tmp_path, write_rows(tmp_path / "a.jsonl", chat_rows(CHATS[1:3])), "lora")
     merged = adapter.merged()
     weights, description = merged.state_dict(), Description(merged.config, adapter.tokenizer(), adapter.facts())
-    base.as_role("Merged").store(weights, description, made_from=adapter.run_dir)
+    xihe.convert_model(save_dir=tmp_path, peft_method="lora", save_as="Merged")
     base.as_role("Foreign").store(weights, description)
     stage(dpo, tmp_path, PAIRS[3:7], peft_method="lora")
     for rows in (chat_rows(CHATS), PAIRS, [{"prompt": question} for question, _ in CHATS]):

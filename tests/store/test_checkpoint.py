@@ -24,7 +24,7 @@ def files_in(folder):
 
 
 def test_choices_are_listed_when_a_model_or_role_is_unclear(tmp_path, documents):
-    with pytest.raises(UserError, match=r"Run pretrain\.py first"):
+    with pytest.raises(UserError, match=r"Run pretrain\.py or import_model\.py first"):
         find_role(tmp_path, None, None)
     dense = train(tmp_path, documents, max_steps=1)
     assert find_role(tmp_path, None, None) == dense
@@ -73,7 +73,7 @@ def test_a_model_keeps_its_own_tokenizer(tmp_path, documents, chats):
     full_sft.main(full_sft.Options(save_dir=tmp_path, data_path=[chats]))
     assert len(weights_of(base.as_role("Instruct"))["embed_tokens.weight"]) == base.tokenizer().vocab_size == 280
     write_tokenizer(train_bpe(["yet more unlike text"], 280), tmp_path / "other")
-    with pytest.raises(UserError, match="another tokenizer"):
+    with pytest.raises(UserError, match="keeps the tokenizer"):
         full_sft.main(full_sft.Options(save_dir=tmp_path, data_path=[chats], tokenizer_path=tmp_path / "other"))
 
 

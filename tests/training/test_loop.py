@@ -186,7 +186,7 @@ def test_later_stages_take_shape_and_tokenizer_from_the_folder(tmp_path, documen
     cpt.main(cpt.Options(data_path=[documents], max_seq_len=64, rope_theta=5e4, dropout=0.1, **common))
     full_sft.main(full_sft.Options(data_path=[chats], init_from="CPT", max_seq_len=48, **common))
     facts = [tuple(vars(base.as_role(role).facts()).values()) for role in ("Base", "CPT", "Instruct")]
-    assert facts == [(False, 32, 1e6), (False, 64, 5e4), (True, 64, 5e4)]
+    assert facts == [(False, 32, 1e6, None), (False, 64, 5e4, None), (True, 64, 5e4, None)]
     config = base.as_role("Instruct").load().config
     assert (config.use_moe, config.rope_theta, config.dropout) == (True, 5e4, 0)
 

@@ -18,6 +18,7 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheConfig, XiheForCausalLM
 
 WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
+_AT_ONCE = 1 << 18  # weights. Quantising a whole matrix would take five fp32 copies of it
 
 # NF4: quantiles of a normal distribution, scaled to [-1, 1], with an exact zero. From the paper's appendix.
 NF4_LEVELS = torch.tensor(
@@ -51,7 +52,8 @@ class NF4Projection(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.shape, self.bias = weight.shape, bias
-        codes, scales = quantize(weight.float(), NF4_LEVELS, WEIGHT_BLOCK)
+        parts = [quantize(part.float(), NF4_LEVELS, WEIGHT_BLOCK) for part in weight.flatten().split(_AT_ONCE)]
+        codes, scales = (torch.cat(columns) for columns in zip(*parts, strict=True))
         mean = scales.double().mean().float()  # the scales are all positive; centred, they use both signs
         scale_codes, scale_scales = quantize(scales - mean, SCALE_LEVELS, SCALE_BLOCK)
         self.codes = _frozen(codes[:, 0::2] << 4 | codes[:, 1::2])  # [blocks, 32]

@@ -93,7 +93,8 @@ def read_model(source: Source, adapter: Source | None = None, chat: bool | None 
         native = _native(config, weights)
 
     log("Comparing with transformers")
-    theirs: Any = reload(source.folder)
+    dtypes = {weight.dtype for weight in weights.values()}
+    theirs: Any = reload(source.folder, stored=dtypes.pop() if len(dtypes) == 1 and not adapter else torch.float32)
     ids = probe(tokenizer, context)
     description = Description(config, tokenizer, RoleFacts(is_chat, context, config.rope_theta, source.describe()))
     imported = Imported(description, weights, compare_logits(theirs(ids).logits, native, ids))

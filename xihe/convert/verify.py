@@ -54,14 +54,29 @@ def require(holds: bool, what: str) -> None:
         raise UserError(f"the converted model disagrees with the original, so it was not kept: {what}")
 
 
-def reload(folder: Path, remote_code: bool = False) -> Any:
+def _compute_in_fp32(module: torch.nn.Module) -> None:
+    """Its own weights are widened for each call alone, so that the model is never in memory at twice its size."""
+    stored = {weight: weight.data for weight in module.parameters(recurse=False)}
+
+    def set_weights(widen: bool) -> None:
+        for weight, data in stored.items():
+            weight.data = data.float() if widen else data
+
+    module.register_forward_pre_hook(lambda *_: set_weights(widen=True))
+    module.register_forward_hook(lambda *_: set_weights(widen=False))
+
+
+def reload(folder: Path, remote_code: bool = False, stored: torch.dtype = torch.float32) -> Any:
+    """transformers' model, which computes in fp32 from weights that it keeps as `stored`."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=remote_code, output_loading_info=True
+        folder, dtype=stored, trust_remote_code=remote_code, output_loading_info=True
     )
     require(not any(loading.values()), f"its tensors do not match its class ({loading!s:.400})")
+    if stored != torch.float32:
+        model.apply(_compute_in_fp32)
     return model.eval()
 
 

@@ -10,7 +10,7 @@ from xihe.base.files import write_text
 from xihe.evaluation.comparison import Comparison
 from xihe.evaluation.table import blocks
 from xihe.store.artifact import record_of
-from xihe.store.runs import read_metrics, read_record
+from xihe.store.runs import read_metrics, read_record, with_initial_loss
 
 OPENING = "<!doctype html>\n<!-- Xihe evaluation report -->\n"
 MAX_POINTS = 300  # of a loss curve
@@ -29,8 +29,9 @@ def check_report_path(path: Path) -> None:
 def curves(run_dir: Path) -> dict[str, Any] | None:
     """Points and ticks in percent of the plot, from its top left. None for weights that have no record."""
     rows = read_metrics(run_dir)
-    if not any(row["step"] for row in rows):
+    if not rows:
         return None
+    rows = with_initial_loss(rows, read_record(run_dir).get("initial_val_loss"))
     from matplotlib.ticker import MaxNLocator  # slow to import
 
     series = {key: [(row["step"], row[key]) for row in rows if key in row] for key in ("loss", "val_loss")}

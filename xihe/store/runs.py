@@ -29,6 +29,11 @@ def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines]
 
 
+def with_initial_loss(rows: list[dict[str, Any]], initial_val_loss: float | None) -> list[dict[str, Any]]:
+    """For plots. The log has a row for updates alone, and the record has the validation before the first."""
+    return rows if initial_val_loss is None else [{"step": 0, "val_loss": initial_val_loss}, *rows]
+
+
 def write_resume_state(target: Artifact, state: dict[str, Any]) -> None:
     save_tensors(target.resume_path, {"format_version": RESUME_VERSION, **state})
 

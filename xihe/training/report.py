@@ -19,7 +19,7 @@ from xihe.base.console import log, progress_bar
 from xihe.base.devices import peak_memory
 from xihe.base.files import atomic_write, write_jsonl
 from xihe.store.artifact import Artifact
-from xihe.store.runs import read_metrics, read_record, write_record
+from xihe.store.runs import read_metrics, read_record, with_initial_loss, write_record
 from xihe.training.trackers import TRACKERS
 from xihe.training.updates import Plan
 
@@ -34,10 +34,6 @@ def _commit() -> str | None:
         return None
 
 
-def _shown(scores: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.{0 if name.endswith('length') else 4}f}" for name, value in scores.items())
-
-
 @dataclass
 class Progress:
     """How far a run has come. It is saved with the run, so that the logs resume as exactly as the weights."""
@@ -45,6 +41,7 @@ class Progress:
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0  # spent in updates
+    initial_val_loss: float | None = None  # of the starting weights
     val_loss: float | None = None
     best_score: float | None = None
     best_step: int | None = None
@@ -88,10 +85,6 @@ class Report:
         self.bar = progress_bar(total=plan.steps, initial=progress.step, unit=" updates", smoothing=0.05)
         self.write_status("running")
 
-    def add_start(self, scores: dict[str, float]) -> None:
-        self._append({"step": 0, **scores})
-        log(f"step 0/{self.plan.steps}  {_shown(scores)}")
-
     def add(self, scores: dict[str, float], tokens_per_second: float) -> None:
         step, plan = self.progress.step, self.plan
         row: dict[str, Any] = {
@@ -101,22 +94,20 @@ class Report:
             "tokens": self.progress.tokens,
             "tokens_per_second": tokens_per_second,
         }
-        self._append(row)
-        left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
-        rate = f"{row['tokens_per_second']:,.0f} tokens/s"
-        self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {rate}", refresh=False)
-        log(
-            f"step {step}/{plan.steps}  batch {plan.batches_done(step)}/{plan.batches_done(plan.steps)}  "
-            f"{_shown(scores)}  lr {row['lr']:.2e}  {rate}  {left} left"
-        )
-        if "val_loss" in scores and step < plan.steps:
-            self._plot()
-
-    def _append(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
         with (self.run_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         self._track([row])
+        left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
+        rate = f"{row['tokens_per_second']:,.0f} tokens/s"
+        losses = "  ".join(f"{name} {value:.{0 if name.endswith('length') else 4}f}" for name, value in scores.items())
+        self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {rate}", refresh=False)
+        log(
+            f"step {step}/{plan.steps}  batch {plan.batches_done(step)}/{plan.batches_done(plan.steps)}  "
+            f"{losses}  lr {row['lr']:.2e}  {rate}  {left} left"
+        )
+        if "val_loss" in scores and step < plan.steps:
+            self._plot()
 
     def _track(self, rows: list[dict[str, Any]]) -> None:
         for tracker, row in product(self.trackers, rows):
@@ -128,8 +119,8 @@ class Report:
         write_record(self.run_dir, {"status": status, **progress, **spent, **self.facts})
 
     def _plot(self) -> None:
-        if any(row["step"] for row in self.rows):
-            plot_losses(self.rows, self.run_dir / "loss.png")
+        if self.rows:
+            plot_losses(with_initial_loss(self.rows, self.progress.initial_val_loss), self.run_dir / "loss.png")
 
     def close(self, status: str) -> None:
         self.bar.close()
@@ -143,7 +134,7 @@ class Report:
         print(f"Saved {target.weights_path}; the record and loss plot are in {self.run_dir}")
         if progress.best_step not in (None, progress.step):
             print(f"{self.best} was best at step {progress.best_step} ({progress.best_score:.4f}): {target.best_path}")
-        if self.rows[0]["step"] == 0 and (before := self.rows[0]["val_loss"]) < (after := self.rows[-1]["val_loss"]):
+        if (before := progress.initial_val_loss) and (after := progress.val_loss) and after > before:
             log(f"val_loss rose from {before:.4f} to {after:.4f}. Try a lower --learning_rate, or fewer updates.")
 
 

@@ -132,8 +132,8 @@ class Run:
 
     def log_start(self, metrics: dict[str, float]) -> None:
         """The starting weights' validation, against which the later ones show gain or damage."""
-        if self.report:
-            self.report.add_start({f"val_{name}": value for name, value in metrics.items()})
+        self.progress.initial_val_loss = metrics["loss"]
+        log(f"step 0/{self.plan.steps}  val_loss {metrics['loss']:.4f}")
 
     def validation_is_due(self) -> bool:
         samples = self.source.summary["validation"]["samples"]

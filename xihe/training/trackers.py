@@ -38,7 +38,7 @@ class WandB:
         import wandb
 
         self.path = run_dir / "wandb.json"
-        new: dict[str, Any] = {"format_version": STATE_VERSION, "id": secrets.token_hex(8), "step": -1}
+        new: dict[str, Any] = {"format_version": STATE_VERSION, "id": secrets.token_hex(8), "step": 0}
         self.state = read_json(self.path) if self.path.exists() else new
         try:
             self.run = wandb.init(
