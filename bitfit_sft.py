@@ -12,7 +12,7 @@ from xihe.training.run import RunResult
 @dataclass(kw_only=True)
 class Options(BitFit, AdapterOptions):
     adapter_name: str = option("Default", "a name for the adapter", alias="bitfit_name")
-    learning_rate: float = option_by_origin(1e-2, 3e-3, "peak learning rate", above=0)
+    learning_rate: float = option_by_origin(1e-2, 1e-3, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:

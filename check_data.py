@@ -10,14 +10,14 @@ from typing import Any, TextIO
 import numpy as np
 
 from xihe.base.cli import run
-from xihe.base.console import printable
+from xihe.base.console import log, printable
 from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.data.batch import Sample
 from xihe.data.options import DataOptions
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, Pairs, load_data
-from xihe.store.checkpoint import Checkpoint
+from xihe.store.checkpoint import Checkpoint, model_names
 from xihe.store.find import ModelOptions, find_model
 
 
@@ -75,6 +75,8 @@ def choose_tokenizer(options: Options) -> Tokenizer:
         raise UserError("give --model_name or --tokenizer_path, not both")
     if options.model_name:
         return Checkpoint(options.save_dir, find_model(options.save_dir, options.model_name), "").tokenizer()
+    if not options.tokenizer_path and (names := model_names(options.save_dir)):
+        log(f"Counting with the built-in tokenizer. For a model's own, add --model_name {' or '.join(names)}")
     return Tokenizer.load(options.tokenizer_path)
 
 

@@ -330,12 +330,20 @@ class XiheForCausalLM(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The forward pass up to the head. Training applies the head inside the loss. `at` is `logits_at`."""
         x = self.embed_tokens(input_ids).to(self.norm.weight.dtype)  # frozen matrices may be in half precision
-        return self.run_layers(x, lengths, cache, at)
+        return self.run_layers(x, lengths, cache, at, 0 if cache else shared_opening(input_ids, lengths))
 
     def run_layers(
-        self, x: Tensor, lengths: Sequence[int] | None = None, cache: KVCache | None = None, at: Tensor | None = None
+        self,
+        x: Tensor,
+        lengths: Sequence[int] | None = None,
+        cache: KVCache | None = None,
+        at: Tensor | None = None,
+        shared: int = 0,
     ) -> tuple[Tensor, Tensor | None]:
-        """From embeddings, through every block and the last norm. Also returns the MoE balance loss."""
+        """From embeddings, through every block and the last norm. Also returns the MoE balance loss.
+
+        The first `shared` tokens of all samples are the same, and may be computed once.
+        """
         shape, x = x.shape[:-1], x.flatten(0, -2)
         if lengths is None:
             lengths = [shape[-1]] * (len(x) // shape[-1])
@@ -343,7 +351,7 @@ class XiheForCausalLM(nn.Module):
         packing: Packing
         if cache is not None:
             packing = cache.extend(lengths)
-        elif at is not None and (shared := shared_opening(x, lengths, self.config)):
+        elif at is not None and sharing_pays(shared, lengths, self.config):
             packing = SharedPacking(lengths, shared, x)
             x, at = x.index_select(0, packing.kept), packing.row_of[at]
         else:
@@ -437,17 +445,18 @@ class CachedPacking(Packing):
 # Kernels for particular devices
 
 
-def shared_opening(x: Tensor, lengths: Sequence[int], config: XiheConfig) -> int:
-    """How many first tokens all samples have in common, if that is worth computing once. Otherwise 0.
-
-    A template's system turn can be half of a short chat. Dropout and the MoE balance loss need every copy.
-    """
-    if not x.is_cpu or len(lengths) < 2 or max(lengths) > 256 or config.dropout or config.use_moe:
+def shared_opening(input_ids: Tensor, lengths: Sequence[int] | None) -> int:
+    """How many first tokens all samples have in common. A template's system turn can be half of a short chat."""
+    if not input_ids.is_cpu or not lengths or len(lengths) < 2:
         return 0
     starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
-    openings = x.detach()[starts[:, None] + torch.arange(min(lengths) - 1)]  # [B, L, hidden]
-    shared = int((openings == openings[0]).all(dim=2).all(dim=0).cumprod(0).sum())
-    return shared if shared >= 12 else 0
+    openings = input_ids.flatten()[starts[:, None] + torch.arange(max(min(lengths) - 1, 0))]  # [B, L]
+    return int((openings == openings[0]).all(dim=0).cumprod(0).sum())
+
+
+def sharing_pays(shared: int, lengths: Sequence[int], config: XiheConfig) -> bool:
+    """Dropout and the MoE balance loss need every copy. For long samples, padding would cost more than is saved."""
+    return shared >= 12 and max(lengths) <= 256 and not (config.dropout or config.use_moe)
 
 
 class SharedPacking(Packing):

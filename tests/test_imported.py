@@ -10,7 +10,18 @@ import torch
 import xihe
 from tests.families import import_family, load_theirs, their_tokenizer
 from tests.serving.conftest import running
-from tests.support import CHATS, chat_rows, column, interrupted, record, run, script, weights_of, write_rows
+from tests.support import (
+    CHATS,
+    assert_same_weights,
+    chat_rows,
+    column,
+    interrupted,
+    record,
+    run,
+    script,
+    weights_of,
+    write_rows,
+)
 from xihe.adapters import METHODS
 from xihe.base.files import file_fingerprint
 from xihe.data.records import Turn
@@ -78,6 +89,14 @@ def test_the_validation_before_the_first_update_is_the_untuned_loss_and_outlives
     untuned = xihe.eval_model(chats, save_dir=imported.save_dir)["loss"]
     assert initial == pytest.approx(untuned, abs=1e-5)
     assert capsys.readouterr().err.count(f"step 0/4  val_loss {initial:.4f}") == 1
+
+
+def test_a_run_that_writes_its_own_default_start_resumes_from_the_import(imported, documents):
+    flags = {"save_dir": imported.save_dir, "max_steps": 3, "device": "cpu"}
+    with interrupted(2):
+        xihe.cpt(documents, save_as="Base", **flags)
+    resumed = xihe.cpt(documents, save_as="Base", **flags)
+    assert_same_weights(resumed.target, xihe.cpt(documents, init_from="Imported", **flags).target)
 
 
 @both

@@ -266,6 +266,6 @@ def test_a_shared_opening_is_computed_once_with_the_same_logits_and_gradients(mo
         return logits, torch.autograd.grad(logits.sin().mean(), list(trained_weights(model).values()))
 
     once = compute()
-    monkeypatch.setattr("xihe.model.shared_opening", lambda *_: 0)
+    monkeypatch.setattr("xihe.model.sharing_pays", lambda *_: False)
     close(once, compute())
     assert rows[1] - rows[0] == (14 + 16 * (method == "prompt")) * (len(lengths) - 1)

@@ -28,7 +28,12 @@ class Prompted(XiheForCausalLM):
         return super().new_cache(rows, capacity + len(self.embeddings))
 
     def run_layers(
-        self, x: Tensor, lengths: Sequence[int] | None = None, cache: KVCache | None = None, at: Tensor | None = None
+        self,
+        x: Tensor,
+        lengths: Sequence[int] | None = None,
+        cache: KVCache | None = None,
+        at: Tensor | None = None,
+        shared: int = 0,
     ) -> tuple[Tensor, Tensor | None]:
         shape, x = x.shape[:-1], x.flatten(0, -2)
         lengths = lengths or [shape[-1]] * (len(x) // shape[-1])
@@ -43,7 +48,8 @@ class Prompted(XiheForCausalLM):
         moved_to, prompt, samples = moved_to.to(x.device), self.prompt(), x.split(list(lengths))
         x = torch.cat([part for extra, sample in zip(added, samples, strict=True) for part in (prompt[:extra], sample)])
         lengths = [extra + length for extra, length in zip(added, lengths, strict=True)]
-        hidden, balance = super().run_layers(x, lengths, cache, moved_to if at is None else moved_to[at])
+        shared += len(prompt) if shared else 0
+        hidden, balance = super().run_layers(x, lengths, cache, moved_to if at is None else moved_to[at], shared)
         return hidden.unflatten(0, shape) if at is None else hidden, balance
 
 

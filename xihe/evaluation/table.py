@@ -132,4 +132,6 @@ def as_text(comparison: Comparison) -> str:
     lines.append("Only exact copies of training rows are found.")
     if any(task.counts["kind"] == "prompts" for task in comparison.tasks):
         lines.append("--report FILE.html and --json show the answers.")
+    elif any(task.counts["kind"] == "chat" for task in comparison.tasks):
+        lines.append("--prompts FILE has the model answer those questions, and scores its answers.")
     return "\n".join(lines)

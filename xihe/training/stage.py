@@ -7,7 +7,7 @@ from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
-from xihe.store.artifact import Artifact, Description, RoleFacts
+from xihe.store.artifact import IMPORTED, Artifact, Description, RoleFacts
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role, usual_role
 from xihe.store.runs import read_resume_state
@@ -59,7 +59,9 @@ def find_stage(options: FinetuneOptions, save_as: str) -> tuple[Checkpoint, Stag
     """The weights to load, and the stage that leads from them to the role `save_as`."""
     start = find_start(options)
     target = start.as_role(save_as)
-    if start.is_rewritten_by(target) and (state := read_resume_state(target)) and state["source_dir"]:
-        # A role trained onto itself, and interrupted: its file is half-trained, and the real start was set aside.
-        start = replace(start, save_dir=start.save_dir / state["source_dir"])
+    if start.is_rewritten_by(target) and (state := read_resume_state(target)):  # what was found is half-trained
+        if state["source_dir"]:  # a role trained onto itself: the real start was set aside
+            start = replace(start, save_dir=start.save_dir / state["source_dir"])
+        elif not options.init_from and state["settings"]["starting role"] == start.as_role(IMPORTED).label:
+            start = start.as_role(IMPORTED)  # the default when the run began, before it wrote this role
     return start, Stage(target, start.tokenizer(), start, start.run_dir)
