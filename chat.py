@@ -13,6 +13,8 @@ from xihe.base.devices import device_of
 from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.inference.sampling import Decoding
+from xihe.store.artifact import IMPORTED
+from xihe.store.find import saved_files
 
 
 @dataclass(kw_only=True)
@@ -72,6 +74,12 @@ def main(options: Options) -> str | None:
     conversation = Conversation(model, options, options.system)
     mode = "chat" if model.is_chat else "text continuation"
     log(f"{model.name} on {device_of(model.module)}: {mode}, {model.context} tokens of context")
+    if (
+        model.name.endswith(IMPORTED)
+        and not (options.role or options.peft_method)
+        and len(saved := saved_files(options.save_dir)) > 1
+    ):
+        log(f"These are the untuned weights. --role chooses among: {', '.join(saved)}")
     if options.prompt is not None:
         return answer(conversation, options.prompt)
     converse(conversation)

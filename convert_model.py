@@ -37,6 +37,8 @@ class Options(RoleOptions):
         super().__post_init__()
         if self.save_as and not self.merge:
             raise UserError("a role holds merged weights, so --save_as cannot go with --no-merge")
+        if self.output_path and self.output_path.suffix.lower() == ".gguf" and self.shell != "gguf":
+            raise UserError("for GGUF, add --shell gguf. --output_path names a folder, which then holds the file")
         if self.dtype == "q8_0" and self.shell != "gguf":
             raise UserError("only GGUF has q8_0. Add --shell gguf, or use --dtype float16")
 

@@ -12,7 +12,7 @@ from xihe.training.run import RunResult
 @dataclass(kw_only=True)
 class Options(PrefixTuning, AdapterOptions):
     adapter_name: str = option("Default", "a name for the adapter", alias="prefix_name")
-    learning_rate: float = option_by_origin(2e-1, 3e-2, "peak learning rate", above=0)
+    learning_rate: float = option_by_origin(2e-1, 1e-2, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:

@@ -66,7 +66,7 @@ def test_each_stage_needs_only_its_data_and_leaves_the_import_alone(imported, do
         settings = record(getattr(xihe, stage)(data, save_dir=folder, **flags).target)["settings"]
         assert (settings["starting role"], settings["--optimizer"]) == ("Source-Imported", "adamw")
     assert file_fingerprint(imported.weights_path) == before and not (folder / "replaced").exists()
-    assert xihe.load(folder).name == "Source-Instruct"
+    assert xihe.load(folder).name == "Source-Instruct" and xihe.load(folder, "CPT").is_chat
     assert find_saved(folder, None, "LoRA-Default").facts().source == find_role(folder, None, "DPO").facts().source
     assert find_role(folder, None, "DPO").facts().source["license"] == "mit"
 

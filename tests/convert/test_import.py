@@ -190,6 +190,15 @@ def test_another_kind_of_peft_adapter_is_refused(tmp_path, config, reason):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_adapter_that_was_trained_under_another_template_is_refused(tmp_path):
+    write_peft(tmp_path, peft.LoraConfig(target_modules=["q_proj"]))
+    their_tokenizer("qwen2").save_pretrained(tmp_path / "Adapter")  # as trl leaves it
+    xihe.import_model(model_path=tmp_path / "Adapter", save_dir=tmp_path / "out")
+    their_tokenizer("qwen3").save_pretrained(tmp_path / "Adapter")
+    with pytest.raises(UserError, match="has a chat template that its base would not be given"):
+        xihe.import_model(model_path=tmp_path / "Adapter", save_dir=tmp_path / "out")
+
+
 @pytest.mark.parametrize("shape", [{}, MOE, MOE | {"num_shared_experts": 0}])
 def test_an_unmerged_export_comes_back_as_the_same_adapter(tmp_path, chats, shape):
     save_model(random_model(vocab_size=6400, **shape), tmp_path)

@@ -44,8 +44,18 @@ def test_a_table_gives_the_samples_that_its_converted_rows_give(table, tmp_path)
     assert [chat.turns[1].content for chat in read] == ["007", "b"]
 
 
-def test_a_table_mixes_with_files_in_a_known_layout(table, chats):
+def test_a_table_mixes_with_files_in_a_known_layout(table, chats, capsys):
     assert xihe.check_data([table, chats], **FLAGS)["rows"] == 2 + len(CHATS)
+    assert "not using the field(s) id" in (said := capsys.readouterr().err) and "chats.jsonl lacks one of" in said
+
+
+def test_a_column_that_is_not_named_stays_out_and_an_empty_cell_is_named(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,system,history,label\nprinter down,SAP,none,hardware\n")
+    fields = Fields(("text",), ("label",))
+    assert exchanges(path, fields) == [["printer down", "hardware"]]
+    path.write_text("text,label\nprinter down,\n")
+    with pytest.raises(UserError, match=r"line 2: the answer \(label\) is empty"):
+        exchanges(path, fields)
 
 
 def test_a_misspelt_or_lone_field_is_refused_and_the_real_ones_are_listed(table, chats):

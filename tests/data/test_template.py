@@ -204,3 +204,9 @@ def test_a_document_has_the_models_own_ends_and_all_its_tokens_are_targets(famil
     assert ids == [first, *tokenizer.inner.encode(text, add_special_tokens=False), last]
     assert is_target == [False] + [True] * (len(ids) - 1)
     assert tokenizer.text_prompt(text) == tokenizer.inner.encode(text)
+
+
+def test_a_template_that_no_chat_can_be_trained_under_blames_no_row():
+    thinking = home_made(LINES.replace("'assistant:\n'", "'assistant:\n<think>'"))
+    with pytest.raises(UserError, match="opens an answer in one way"):
+        thinking.check(Chat(TURNS))

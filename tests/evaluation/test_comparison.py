@@ -68,7 +68,7 @@ def test_the_table_has_a_column_for_each_model_and_a_block_for_each_entry(folder
     flags += ["--role", "Base", "--compare", folder / "lora" / "Random-LoRA-Mine.pth"]
     results, lines = evaluate(folder, *flags)["results"], evaluate(folder, *flags, "--no-json").splitlines()
     assert lines[0].split() == ["Base", "LoRA-Mine"]
-    assert [line.split(":")[0] for line in lines[:-2] if line[0] != " "] == [
+    assert [line.split(":")[0] for line in lines[:-3] if line[0] != " "] == [
         *("a/same.jsonl", "b/same.jsonl", "b", "chats.jsonl")
     ]
     assert lines[-6].split() == ["answer", "loss", f"{results[3]['loss']:.4f}", f"{results[7]['loss']:.4f}"]
@@ -92,9 +92,12 @@ def test_learned_answers_come_back_and_stop_unless_cut(tuned, chats, tokenizer, 
     lengths = [len(tokenizer.encode(answer)) for _, answer in CHATS]
     assert (found["stop_rate"], found["mean_length"], found["in_training"]) == (1, sum(lengths) / 8, 8)
     cut = evaluate(tuned.save_dir, "--prompts", chats, "--max_new_tokens", 4)
-    assert [answer["failures"] for answer in cut["answers"]] == [
-        ["wrong"] * (n > 4) + ["did not stop"] * (n >= 4) for n in lengths
+    wrong = [
+        answer["answer"].rstrip("!.。") != wanted.rstrip("!.。")
+        for answer, (_, wanted) in zip(cut["answers"], CHATS, strict=True)
     ]
+    faults = [["wrong"] * is_wrong + ["did not stop"] * (n >= 4) for is_wrong, n in zip(wrong, lengths, strict=True)]
+    assert [answer["failures"] for answer in cut["answers"]] == faults and any(wrong)
     assert (found["failure_rate"], cut["failure_rate"]) == (0, 1 - cut["stop_rate"])
     assert 0 < cut["stop_rate"] == sum(n < 4 for n in lengths) / 8 < 1
 

@@ -10,12 +10,22 @@ import xihe
 from tests.support import CHATS, write_rows
 from xihe.evaluation.grading import Grader
 
+NUMERIC = ["number_match", "exact_match", "f1"]
+NOT_NUMBERS = ["2024-03-15", "10:30", "2024年3月5日", "3/15/2024", "3,5", "1, 2, 3", "1 1/2", "555-0100", "192.168.0.1"]
+
 
 @pytest.mark.parametrize(
     ("references", "names", "verdict", "has_labels"),
     [
         (["top_10", "top_5"] * 3, ["exact_match", "f1"], "exact_match", True),
-        (["12", "So it is 4 apples.", "3 x 2\n#### 6"], ["number_match", "exact_match", "f1"], "number_match", False),
+        (
+            ["$1,200", "-3.5", "3 x 2\n#### 6", "She has 2 + 2 of them, so in all it is 4 apples."],
+            NUMERIC,
+            "number_match",
+            False,
+        ),
+        (["5 kg", "3万", "iPhone 15"], NUMERIC, "exact_match", False),
+        *(([one], ["exact_match", "f1"], "exact_match", False) for one in NOT_NUMBERS),
         (["{}", '{"a": 1}', "{}", "{}"], ["json_match", "exact_match"], "json_match", False),
         (["1. Boil the water first, and then add the rice and wait a while."], ["exact_match", "f1"], None, False),
     ],

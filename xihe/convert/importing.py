@@ -57,6 +57,8 @@ def _read_tokenizer(source: Source, chat: bool | None) -> tuple[Tokenizer, bool]
     settings = "generation_config.json" if (folder / "generation_config.json").exists() else "config.json"
     tokenizer, is_chat = from_transformers(theirs, source.read(settings).get("eos_token_id"), chat)
     compare_tokens(theirs, tokenizer, is_chat)
+    if is_chat and (reason := tokenizer.template.why_not_trainable):
+        log(f"This model can chat, but cannot be tuned on chats: its template {reason}.")
     if any(auto.encode(text) != theirs.encode(text) for text in TEXTS):
         log(f"Xihe follows tokenizer.json. This transformers' {type(auto).__name__} splits a few texts otherwise.")
     return tokenizer, is_chat
@@ -102,6 +104,11 @@ def read_model(source: Source, adapter: Source | None = None, chat: bool | None 
         from peft import PeftModel
 
         with _refusing(adapter):
+            if chat is not False and adapter.chat_template() not in (None, tokenizer.format.template):
+                raise ValueError(
+                    "its folder has a chat template that its base would not be given. If it is the base's own, add "
+                    "--chat. Otherwise merge it with peft, and import the result with the adapter's tokenizer"
+                )
             imported.lora, adapted = attach_peft_lora(
                 native, tokenizer, adapter.read(ADAPTER_CONFIG), adapter.tensors()
             )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,10 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
+def _is_lfs_pointer(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs")
+
+
 @dataclass(frozen=True)
 class Source:
     """Of a hub model, the weights are fetched only when they are asked for, so that a refusal comes early."""
@@ -84,6 +88,12 @@ class Source:
         with opening(str(self.folder)):
             return read_json(self.folder / file)
 
+    def chat_template(self) -> Any:
+        if (file := self.folder / "chat_template.jinja").exists():
+            return file.read_text(encoding="utf-8")
+        has_settings = (self.folder / "tokenizer_config.json").exists()
+        return self.read("tokenizer_config.json").get("chat_template") if has_settings else None
+
     def tensors(self) -> dict[str, Tensor]:
         """All of them, from one file or from shards, as they are stored."""
         stems = _ADAPTER_WEIGHTS if self.is_adapter else _MODEL_WEIGHTS
@@ -93,6 +103,10 @@ class Source:
             if self.on_hub:
                 _download(self.name, self.revision, files)
             if is_sharded or (self.folder / stem).exists():
+                if any(_is_lfs_pointer(self.folder / file) for file in files):
+                    raise UserError(
+                        f"{self.name} holds Git LFS pointers in the place of its weights. Run: git lfs pull"
+                    )
                 read = load_file if stem.endswith(".safetensors") else load_tensors
                 with opening(str(self.folder)):
                     return {name: tensor for file in files for name, tensor in read(self.folder / file).items()}
@@ -102,9 +116,9 @@ class Source:
         """For model cards. A folder has no revision, so a hash of its weights stands for one."""
         from huggingface_hub import metadata_load
 
-        card = self.folder / "README.md"
-        with opening(str(self.folder)):
-            metadata = (metadata_load(card) if card.exists() else None) or {}
+        metadata: dict[str, Any] = {}
+        with suppress(Exception):  # no card, or one whose YAML is broken: the licence is then shown as not stated
+            metadata = metadata_load(self.folder / "README.md") or {}
         licence = metadata.get("license_name") or metadata.get("license")
         revision = self.revision or f"sha256:{base_fingerprint(self.folder)}"
         return {"name": self.name, "revision": revision, "license": licence and str(licence)}

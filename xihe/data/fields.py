@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.data.formats import UnknownColumns, find_layout, read_rows
 from xihe.data.messages import is_message
-from xihe.data.records import BadRow
+from xihe.data.records import EmptyText
 from xihe.data.values import as_json_text, as_text, named
-
-_CONTEXT = ("system", "system_prompt", "history", "tools", "held_back")  # these keep their usual meaning
 
 
 def field_names(typed: str) -> tuple[str, ...]:
-    return tuple(filter(None, (name.strip().lower() for name in typed.replace("，", ",").split(","))))
+    return tuple(filter(None, (name.strip(" :：").lower() for name in typed.replace("，", ",").split(","))))
 
 
 def field_value(row: dict[str, Any], names: Sequence[str]) -> Any:
@@ -52,23 +51,31 @@ class Fields:
 
     def require_in_one_of(self, files: Sequence[Path]) -> None:
         """A misspelt name must not leave the files to be read in some other way."""
-        if not self.columns or any(map(self.are_in, files)):
+        if not self.columns:
+            return
+        keys = {path: find_layout(path, [self.columns])[1] for path in files}
+        if any(keys.values()):
+            for path, found in keys.items():
+                if not found:
+                    log(f"{path} lacks one of the fields {', '.join(self.columns)}, and is read by its own layout")
+                elif unused := sorted(found - set(self.columns)):
+                    log(f"{path}: not using the field(s) {', '.join(unused)}")
             return
         try:
             first = next(read_rows(files[0], self.columns), None)
         except UnknownColumns as error:
             raise UserError(str(error)) from None
-        found = ", ".join(first.value) if first and isinstance(first.value, dict) else "none"
-        raise UserError(f"no data file has the fields {', '.join(self.columns)}. Those of {files[0]} are: {found}")
+        real = ", ".join(first.value) if first and isinstance(first.value, dict) else "none"
+        raise UserError(f"no data file has the fields {', '.join(self.columns)}. Those of {files[0]} are: {real}")
 
     def apply(self, value: Any) -> dict[str, Any]:
-        """The row in the layout of a question and an answer."""
+        """The row as a question and an answer. Other columns are not used, whatever they are called."""
         row = named(value)
-        if self.answer and self.answer[0] not in row:
-            raise BadRow(f'"{self.answer[0]}" is missing or null')
-        mapped = {key: row[key] for key in _CONTEXT if key in row and key not in self.columns}
-        mapped["question"] = field_value(row, self.question)
-        return mapped | ({"answer": field_value(row, self.answer)} if self.answer else {})
+        parts = {"question": self.question, "answer": self.answer}
+        mapped = {key: field_value(row, names) for key, names in parts.items() if names}
+        if empty := next((key for key, value in mapped.items() if not value), None):
+            raise EmptyText(f"the {empty} ({', '.join(parts[empty])}) is empty or missing")
+        return mapped
 
 
 NO_FIELDS = Fields()

@@ -24,6 +24,8 @@ class ReadOptions(Flags):
         question, answer = self.fields.question, self.fields.answer
         if len(answer) > 1 or (answer and not question) or (question and not answer and self.needs_answers):
             raise UserError(f"give {self.spell('question_fields')} together with one {self.spell('answer_field')}")
+        if set(question) & set(answer):
+            raise UserError(f"{answer[0]} cannot be both in the question and the answer")
 
     @property
     def fields(self) -> Fields:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -22,7 +23,7 @@ PLAIN_TEMPLATE = (
 # Non-characters, which Unicode keeps out of real text: to see where a template puts a text, to hide a control token
 # that was typed inside a message, and to tell the template's own control tokens from those.
 PROBE, MASK, STAND_IN = "\ufdd0", "\ufdd1", "\ufdd2"
-_QUESTION = Turn("user", "Hi")
+_QUESTION = Turn("user", "hi")
 
 
 class Rendering(NamedTuple):
@@ -105,6 +106,16 @@ class ChatTemplate:
         """Whether a tool call stands between <tool_call> tags, as for Qwen, or is bare JSON, as for Llama."""
         call = Turn("assistant", "", calls=({"name": "f", "arguments": {}},))
         return not self.writes_tools or "<tool_call>" in self._probe(_QUESTION, call)
+
+    @cached_property
+    def why_not_trainable(self) -> str | None:
+        if not self._any_stop.fullmatch(self.answer_end or ""):
+            return "does not end an answer with a stop token"
+        for reasoning in ("", "Yes."):
+            with suppress(BadRow):
+                self.render(Chat((_QUESTION, Turn("assistant", "hello", reasoning))))
+                return None
+        return "opens an answer in one way when it asks for it, and in another once it is written"
 
     # Rendering
 

@@ -147,8 +147,11 @@ class Tokenizer:
             yield _join((tokens[p] if isinstance(p, str) else [self.special[p.value]], wanted) for p, wanted in chat)
 
     def _render(self, chat: Chat) -> Rendering:
-        if self.special.get(self.template.answer_end or "") not in self.stop_ids:
-            raise UserError("the model's chat template does not end an answer with a stop token, so it cannot be tuned")
+        if reason := self.template.why_not_trainable:
+            raise UserError(
+                f"the model's chat template {reason}, so it cannot be tuned on chats.\n"
+                "import_model.py --no-chat gives the model a plain format that can"
+            )
         day = self.format.training_day
         return self.template.render(chat, day=date.fromisoformat(day) if day else None)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from xihe.base.console import progress_bar
+from xihe.base.console import log, progress_bar
 from xihe.data.batch import in_batches
 from xihe.data.chatml import answer_text, as_plain_turns
 from xihe.data.formats import format_of
@@ -42,6 +42,8 @@ class Answers(Task):
         read = [_as_text(prompt) for row in rows for prompt in row]
         references = [prompt.answer.content for prompt in read if prompt.answer]
         self.grader = Grader(references) if references else None
+        if read and not references and not by_line:
+            log(f"{entry.path} has no answers to score. Name a column with --question_fields and --answer_field")
         read = [read[row] for row in entry.subset(len(read))]
         self.hashes = question_hashes([prompt.chat.origin for prompt in read])[:, None]
         self.prompts = [one for one in read if len(self._tokens(one.chat, chat=True)) < entry.max_seq_len]
@@ -57,6 +59,8 @@ class Answers(Task):
         stopped = reply.finish == "stop"
         tokens = reply.tokens[:-1] if stopped else reply.tokens
         text, repeated = self.entry.tokenizer.decode(tokens), repetition(tokens)
+        if self.entry.tokenizer.decode(reply.prompt[-4:]).rstrip().endswith("<think>"):  # some templates open it
+            text = f"<think>{text}"
         grades = self.grader.grade(text, prompt.answer.content) if self.grader and prompt.answer else {}
         faults = {"did not stop": not stopped, "repeats itself": repeated > LOOPING, "empty": not text.strip()}
         faults = {"wrong": grades.get("right") is False} | faults

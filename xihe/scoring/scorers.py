@@ -13,7 +13,8 @@ _HAN = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # written
 _UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A hyphen after a word or a number is no minus, as in "3-5" or "COVID-19".
 _NUMBER = re.compile(rf"(?P<minus>(?<![A-Za-z0-9)\]%])-[$¥€£]?)?(?P<top>{_UNSIGNED})(?:/(?P<bottom>\d+))?", re.ASCII)
-_WORD = re.compile(rf"[{_HAN}]|\d+(?:\.\d+)+|[^\W{_HAN}]+")
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0e7f"  # accents and vowel signs, which are no letters to `re`
+_WORD = re.compile(rf"[{_HAN}]|(?<![\w)])-\d+(?:\.\d+)*|\d+(?:\.\d+)+|(?:[^\W{_HAN}]|[{_MARKS}])+(?:\+\+|#)?")
 _MAX_DIGITS = 100
 _ROUNDED_FROM = 5  # a reference with this many decimals was rounded, as 0.33333 for a third
 
@@ -26,7 +27,9 @@ def without_reasoning(text: str) -> str:
 
 def normalize(text: str) -> str:
     """Letter case, full-width forms, spacing and a final full stop do not count. Signs and inner punctuation do."""
-    text = " ".join(unicodedata.normalize("NFKC", without_reasoning(text)).replace("−", "-").casefold().split())
+    parts = re.split("([²³¹⁰-₎¼-¾])", without_reasoning(text))  # NFKC would make 10² into 102
+    text = "".join(part if index % 2 else unicodedata.normalize("NFKC", part) for index, part in enumerate(parts))
+    text = re.sub(rf"(?<=[{_HAN}]) | (?=[{_HAN}])", "", " ".join(re.sub("[−–]", "-", text).casefold().split()))
     return text.rstrip(".。! ") or text
 
 
@@ -46,8 +49,13 @@ def f1(answer: str, reference: str) -> float:
     return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
+def numbers(text: str) -> list[re.Match[str]]:
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", normalize(text))
+    return list(_NUMBER.finditer(text))
+
+
 def last_number(text: str) -> re.Match[str] | None:
-    found = list(_NUMBER.finditer(normalize(text)))
+    found = numbers(text)
     return found[-1] if found and len(found[-1][0]) <= _MAX_DIGITS else None
 
 

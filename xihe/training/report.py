@@ -74,9 +74,10 @@ class Report:
         name = plan.options.report_to
         self.trackers = [TRACKERS[name](run_dir, facts["settings"])] if name else []
         self._track(self.rows)
+        start = f" from {role}" if (role := facts["settings"].get("starting role")) else ""
         frozen = f" on a frozen base of {facts['frozen_bytes'] / 1e6:,.1f} MB" if facts["frozen_bytes"] else ""
         log(
-            f"Training {target.label}: {facts['parameters']:,} parameters{frozen}, "
+            f"Training {target.label}{start}: {facts['parameters']:,} parameters{frozen}, "
             f"{facts['device']}, {facts['precision']}\n"
             f"{plan.steps:,} updates of {plan.global_batch_size} samples, {plan.epochs:.3g} epoch(s) of "
             f"{plan.batches_per_epoch:,} batches"

@@ -31,7 +31,10 @@ class Stage:
         start = self.start
         length = max(source.plan.options.max_seq_len, start.facts().max_seq_len if start else 0)
         origin = start.facts().source if start else None
-        facts = RoleFacts(source.summary["train"]["kind"] != "text", length, model.config.rope_theta, origin)
+        still_chats = bool(start and start.is_pretrained() and start.facts().chat)  # CPT does not undo that
+        facts = RoleFacts(
+            source.summary["train"]["kind"] != "text" or still_chats, length, model.config.rope_theta, origin
+        )
         settings = source.resume_settings() | {
             "tokenizer": self.tokenizer.fingerprint,
             "starting role": start.label if start else None,
