@@ -71,9 +71,9 @@ def test_the_table_has_a_column_for_each_model_and_a_block_for_each_entry(folder
     assert [line.split(":")[0] for line in lines[:-3] if line[0] != " "] == [
         *("a/same.jsonl", "b/same.jsonl", "b", "chats.jsonl")
     ]
-    assert lines[-6].split() == ["answer", "loss", f"{results[3]['loss']:.4f}", f"{results[7]['loss']:.4f}"]
-    assert " ".join(lines[-3].split()) == "in training data unknown 8 of 8"
-    assert "flatter" in lines[-2] and "exact copies" in lines[-1]
+    assert lines[-7].split() == ["answer", "loss", f"{results[3]['loss']:.4f}", f"{results[7]['loss']:.4f}"]
+    assert " ".join(lines[-4].split()) == "in training data unknown 8 of 8"
+    assert "flatter" in lines[-3] and "exact copies" in lines[-2] and "--prompts" in lines[-1]
 
 
 def test_expert_load_is_the_routers_choices(tmp_path, tokenizer, evaluate):
