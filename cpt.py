@@ -16,7 +16,7 @@ from xihe.training.updates import DatasetUpdates
 @dataclass(kw_only=True)
 class Options(FinetuneOptions):
     save_as: str = option("CPT", "role to write")
-    learning_rate: float = option_by_origin(3e-4, 3e-5, "peak learning rate", above=0)
+    learning_rate: float = option_by_origin(3e-4, 1e-4, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:

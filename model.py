@@ -490,20 +490,23 @@ class Linear(nn.Linear):
         """The model initialises all its weights itself."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = linear(x, self.weight, self.training)
-        return y if self.bias is None else (y + self.bias).to(y.dtype)
+        return linear(x, self.weight, self.training, self.bias)
 
 
-def linear(x: Tensor, weight: Tensor, training: bool) -> Tensor:
-    """x @ weight.T. With few rows, as in decoding, the time goes on reading the weight, which a CPU's BLAS leaves to
-    one core. So split the weight into slices for bmm, which uses every core."""
+def linear(x: Tensor, weight: Tensor, training: bool, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias.
+
+    With few rows, as in decoding, the time goes on reading the weight, which a CPU's BLAS leaves to one core. So split
+    the weight into slices for bmm, which uses every core.
+    """
     if not torch.is_autocast_enabled(x.device.type):
         weight = weight.to(x.dtype)
     if training or not x.is_cpu or x.ndim != 2 or x.size(0) > 32:
-        return F.linear(x, weight)
+        return F.linear(x, weight, bias)
     outputs, inputs = weight.shape
     slices = math.gcd(outputs, 16)
-    return torch.bmm(weight.view(slices, -1, inputs), x.T.expand(slices, -1, -1)).view(outputs, -1).T.contiguous()
+    y = torch.bmm(weight.view(slices, -1, inputs), x.T.expand(slices, -1, -1)).view(outputs, -1).T.contiguous()
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

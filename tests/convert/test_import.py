@@ -15,6 +15,8 @@ from tests.families import FAMILIES, import_family, load_theirs, their_tokenizer
 from tests.support import MOE, SMOL, random_model, save_model, train_adapter, weights_of
 from xihe.base.errors import UserError
 from xihe.base.files import read_json
+from xihe.convert.importing import read_model
+from xihe.convert.source import Source
 from xihe.data.batch import Batch
 from xihe.store.find import find_role, find_saved
 from xihe.training.objective import next_token_loss
@@ -127,6 +129,21 @@ def test_an_import_that_disagrees_with_transformers_is_not_kept(tmp_path, monkey
     with pytest.raises(UserError, match=complaint):
         import_family("qwen2", tmp_path)
     assert not (tmp_path / "out").exists()
+
+
+def test_rounding_in_a_model_with_huge_biases_is_not_taken_for_a_fault_but_a_fault_still_is(tmp_path, monkeypatch):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    shape = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_parameters": rope}
+    tensors = load_file(path := write_checkpoint("qwen2", tmp_path / "Source", **shape) / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("q_proj.bias", "k_proj.bias")):
+            tensor.view(-1, 2, 64)[..., 56:] *= 600
+    save_file(tensors, path, {"format": "pt"})
+    assert read_model(Source.find(str(path.parent))).logit_difference > 1e-3
+    frequencies = xihe.model.rope_frequencies
+    monkeypatch.setattr("xihe.model.rope_frequencies", lambda *given: frequencies(*given) * 1.001)
+    with pytest.raises(UserError, match="logits differ"):
+        read_model(Source.find(str(path.parent)))
 
 
 def test_a_lost_shard_or_a_wrong_path_is_named(tmp_path):

@@ -99,7 +99,7 @@ def read_model(source: Source, adapter: Source | None = None, chat: bool | None 
     theirs: Any = reload(source.folder, stored=dtypes.pop() if len(dtypes) == 1 and not adapter else torch.float32)
     ids = probe(tokenizer, context)
     description = Description(config, tokenizer, RoleFacts(is_chat, context, config.rope_theta, source.describe()))
-    imported = Imported(description, weights, compare_logits(theirs(ids).logits, native, ids))
+    imported = Imported(description, weights, compare_logits(theirs, native, ids))
     if adapter:
         from peft import PeftModel
 
@@ -114,6 +114,6 @@ def read_model(source: Source, adapter: Source | None = None, chat: bool | None 
             )
         with opening(str(adapter.folder)):
             theirs = PeftModel.from_pretrained(theirs, adapter.folder, torch_device="cpu")
-        imported.logit_difference = compare_logits(theirs(ids).logits, adapted, ids)
+        imported.logit_difference = compare_logits(theirs, adapted, ids)
         imported.lora_weights = {name: weight.detach() for name, weight in trained_weights(adapted).items()}
     return imported

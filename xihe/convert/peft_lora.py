@@ -62,7 +62,7 @@ class UnmergedLoRA:
         base.load_state_dict({name: w + (merged[name] - unmerged[name]) for name, w in base.state_dict().items()})
         exported = PeftModel.from_pretrained(reload(draft), draft / SUBFOLDER, torch_device="cpu")
         ids = probe(tokenizer, context)
-        return compare_logits(exported(ids).logits, base, ids)
+        return compare_logits(exported, base, ids)
 
 
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication")

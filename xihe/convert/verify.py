@@ -18,6 +18,7 @@ from xihe.inference.sampling import Decoding
 from xihe.model import XiheForCausalLM
 
 LOGIT_TOLERANCE = 1e-3  # fp32 rounding is near 1e-5; a wrong setting or tensor is far above
+_MOST_ROUNDING = 0.1
 TEXTS = ["你好，世界！龘🙂 It's 2,048.5  km,\n\n\tisn't it? ", "café cafe\u0301 ＡＢＣ <think>x</think>\n\n12"]
 _CHATS: list[tuple[Turn, ...]] = [
     (Turn("user", "你是谁？"),),
@@ -116,10 +117,18 @@ def probe(tokenizer: Tokenizer, context: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def compare_logits(theirs: Tensor, native: XiheForCausalLM, ids: Tensor) -> float:
-    """The largest difference."""
-    difference = native(ids).logits.sub_(theirs).abs_().max().item()
-    require(difference <= LOGIT_TOLERANCE, f"logits differ by {difference:.1e}")
+def compare_logits(theirs: Any, native: XiheForCausalLM, ids: Tensor) -> float:
+    """The largest difference.
+
+    Large q and k biases, as in Qwen2.5, give attention scores whose fp32 rounding alone exceeds the tolerance. To see
+    how much is rounding, transformers is run again with the last bit of each embedding changed.
+    """
+    wanted, tolerance = theirs(ids).logits, LOGIT_TOLERANCE
+    difference = native(ids).logits.sub_(wanted).abs_().max().item()
+    if difference > tolerance:
+        nudged = theirs.get_input_embeddings()(ids).nextafter(torch.tensor(torch.inf))
+        tolerance = max(tolerance, 5 * theirs(inputs_embeds=nudged).logits.sub_(wanted).abs_().max().item())
+    require(difference <= min(tolerance, _MOST_ROUNDING), f"logits differ by {difference:.1e}")
     return difference
 
 
@@ -132,7 +141,7 @@ def verify(
     exported, ids = reload(folder, remote_code), probe(tokenizer, context)
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
     compare_tokens(their_tokenizer, tokenizer, chat or not tokenizer.chat_format)
-    difference = compare_logits(exported(ids).logits, native, ids)
+    difference = compare_logits(exported, native, ids)
 
     require(set(exported.generation_config.eos_token_id) == set(tokenizer.stop_ids), "other stop tokens")
     prompts = [tokenizer.chat_prompt(turns) for turns in (_CHATS[0], _CHATS[1][1:])]
