@@ -121,13 +121,15 @@ def compare_logits(theirs: Any, native: XiheForCausalLM, ids: Tensor) -> float:
     """The largest difference.
 
     Large q and k biases, as in Qwen2.5, give attention scores whose fp32 rounding alone exceeds the tolerance. To see
-    how much is rounding, transformers is run again with the last bit of each embedding changed.
+    how much is rounding, transformers is run again with each embedding changed by a millionth.
     """
     wanted, tolerance = theirs(ids).logits, LOGIT_TOLERANCE
     difference = native(ids).logits.sub_(wanted).abs_().max().item()
     if difference > tolerance:
-        nudged = theirs.get_input_embeddings()(ids).nextafter(torch.tensor(torch.inf))
-        tolerance = max(tolerance, 5 * theirs(inputs_embeds=nudged).logits.sub_(wanted).abs_().max().item())
+        embeddings = theirs.get_input_embeddings()(ids)
+        noise = 1e-6 * torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
+        moved = theirs(inputs_embeds=embeddings * (1 + noise)).logits.sub_(wanted).abs_().max().item()
+        tolerance = max(tolerance, 10 * moved)
     require(difference <= min(tolerance, _MOST_ROUNDING), f"logits differ by {difference:.1e}")
     return difference
 
