@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from xihe.adapters.lora import LoRA
 from xihe.adapters.projections import PROJECTIONS, Projection, project, wrap
 from xihe.data.tokenizer import Tokenizer
-from xihe.model import XiheConfig, XiheForCausalLM
+from xihe.model import XiheConfig, XiheForCausalLM, to_autocast_dtype
 
 WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
-_AT_ONCE = 1 << 18  # weights. Quantising a whole matrix would take five fp32 copies of it
+_AT_ONCE = 1 << 18  # weights. A whole matrix at once would take several fp32 copies of it
 
 # NF4: quantiles of a normal distribution, scaled to [-1, 1], with an exact zero. From the paper's appendix.
 NF4_LEVELS = torch.tensor(
@@ -63,9 +63,17 @@ class NF4Projection(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        return self.dequantize(torch.float32)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The full matrix, made anew each time and never kept."""
         scales = (self.scale_levels[self.scale_codes.int()] * self.scale_scales + self.mean).view(-1, 1)
-        blocks = F.embedding(self.codes.int(), self.pair_levels).flatten(1).mul_(scales[: len(self.codes)])
+        blocks = scales.new_empty(len(self.codes), WEIGHT_BLOCK, dtype=dtype)
+        step = _AT_ONCE // WEIGHT_BLOCK if blocks.is_cpu else len(blocks)
+        for part, codes, scale in zip(
+            *(x[: len(blocks)].split(step) for x in (blocks, self.codes, scales)), strict=True
+        ):
+            part.copy_(F.embedding(codes.int(), self.pair_levels).flatten(1).mul_(scale))
         return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
@@ -79,11 +87,12 @@ class _DequantizeAndProject(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: NF4Projection, ends: Tensor | None) -> Tensor:
         ctx.layer, ctx.ends = layer, ends
-        return project(x, layer.weight, ends)
+        x = to_autocast_dtype(x)
+        return project(x, layer.dequantize(x.dtype), ends)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return project(gradient.contiguous(), ctx.layer.weight.to(gradient.dtype).mT, ctx.ends), None, None
+        return project(gradient.contiguous(), ctx.layer.dequantize(gradient.dtype).mT, ctx.ends), None, None
 
 
 def _in_4_bits(base: Projection) -> NF4Projection:
