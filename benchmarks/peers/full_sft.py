@@ -25,6 +25,7 @@ class Options(full_sft.Options):
 
 def main(options: Options) -> None:
     source = find_start(options)
+    options = options.with_defaults_for(source)
     model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
     data, _ = train_and_validation("chat", source.tokenizer(), options)
     length = options.max_seq_len

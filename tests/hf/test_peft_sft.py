@@ -55,7 +55,7 @@ def test_each_method_learns_and_loads_again_for_chat(exports, tmp_path, chats, m
     )
     assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.01
 
-    decoder, tokenizer = load_for_inference(str(adapter), None, CPU)
+    decoder, tokenizer, _ = load_for_inference(str(adapter), None, CPU)
     data = load_data([chats], tokenizer, 512)
     assert evaluate(decoder, data, next_token_loss, 3)["loss"] == pytest.approx(rows[-1]["val_loss"], abs=1e-4)
     (reply,) = generate(decoder, [data[0][0][:9].tolist()], Decoding(temperature=0, max_new_tokens=6), [])
