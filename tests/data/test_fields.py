@@ -86,3 +86,9 @@ def test_a_named_list_becomes_json_text_and_a_message_stays_a_message(tmp_path):
     rows = [{"q": "Q", "tags": ["a", "b"]}, {"q": "Q", "tags": {"role": "assistant", "content": "A"}}]
     write_rows(path := tmp_path / "a.jsonl", rows)
     assert exchanges(path, Fields(("q",), ("tags",))) == [["Q", json.dumps(["a", "b"])], ["Q", "A"]]
+
+
+def test_a_message_with_an_unknown_role_is_refused_and_not_taken_for_json(tmp_path):
+    write_rows(path := tmp_path / "a.jsonl", [{"question": "Q", "answer": {"role": "bot", "content": "A"}}])
+    with pytest.raises(UserError, match="the role 'bot' is not supported"):
+        exchanges(path)

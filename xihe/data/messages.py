@@ -21,7 +21,8 @@ def is_message(value: Any) -> bool:
     """Whether an object is a turn of a chat, and not data that happens to have a key such as "from"."""
     fields = named(value)
     role = str(fields.get("role", fields.get("from"))).strip().lower()
-    return role in _ROLES and any(key in fields for key in ("content", "value", "tool_calls", "function_call"))
+    has_role = "role" in fields or role in _ROLES  # an unknown "role" is refused by name, not trained on as JSON
+    return has_role and any(key in fields for key in ("content", "value", "tool_calls", "function_call"))
 
 
 def _as_list(value: Any) -> list[Any]:
