@@ -82,7 +82,7 @@ def choose_tokenizer(options: Options) -> Tokenizer:
 
 def main(options: Options) -> dict[str, Any]:
     tokenizer = choose_tokenizer(options)
-    options.find_files(options.data_path)
+    options.check_fields(options.data_path)
     data = load_data(options.data_path, tokenizer, options.max_seq_len, None, options.skip_bad_rows, options.fields)
     facts = statistics(data)
     if options.json:

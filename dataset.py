@@ -265,7 +265,7 @@ def train_and_validation(
         log(f"{label}: {data.describe()}")
         return data
 
-    options.find_files([*options.data_path, *(options.val_path or [])])
+    options.check_fields([*options.data_path, *(options.val_path or [])])
     sources = (
         weighted_sources(options.data_path, options.data_weights, options.fields) if options.data_weights else None
     )

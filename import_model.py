@@ -51,11 +51,9 @@ def main(options: Options) -> Path:
         check_name(name)
     from xihe.convert.importing import read_model  # imports transformers
 
-    imported, metadata = (
-        read_model(source, adapter, options.chat),
-        read_peft_metadata(adapter.folder) if adapter else {},
-    )
-    if metadata.get("base_fingerprint") not in (None, base_fingerprint(source.folder)):
+    imported = read_model(source, adapter, options.chat)
+    metadata = read_peft_metadata(adapter.folder) if adapter else {}
+    if (wanted := metadata.get("base_fingerprint")) and wanted != base_fingerprint(source.folder):
         raise UserError(f"{source.name} does not hold the weights that this adapter was trained on")
     description, facts = imported.description, imported.description.facts
     if role.holds(imported.weights, description):

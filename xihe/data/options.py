@@ -31,6 +31,11 @@ class ReadOptions(Flags):
     def fields(self) -> Fields:
         return Fields(field_names(self.question_fields), field_names(self.answer_field))
 
+    def check_fields(self, paths: Sequence[str]) -> None:
+        """For a command that finds its files later. With no fields named, no folder needs to be walked now."""
+        if self.fields.columns:
+            self.find_files(paths)
+
     def find_files(self, paths: Sequence[str]) -> list[Path]:
         self.fields.require_in_one_of(files := find_files(paths, self.fields))
         return files

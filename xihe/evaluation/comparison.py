@@ -65,7 +65,7 @@ def read_tasks(options: EvalOptions, tokenizer: Tokenizer, trained_length: int) 
         sources = find_sources(typed, options.fields) if typed else []
         return [Entry(*source, tokenizer, options.max_seq_len or trained_length, options) for source in sources]
 
-    options.find_files([*(options.data_path or []), *(options.prompts or [])])
+    options.check_fields([*(options.data_path or []), *(options.prompts or [])])
     return [*(_task(entry) for entry in entries(options.data_path)), *map(Answers, entries(options.prompts))]
 
 
