@@ -66,6 +66,8 @@ class TokenFile:
         if self.skipped.count and not skip_bad_rows:
             raise bad_row_error(path, self.skipped.examples[0])
         self.skipped.report(path)
+        for note in facts["notes"]:
+            log(f"{path}: {note}")
         if facts["untrained"]:
             log(
                 f"{path}: {facts['untrained']:,} earlier answer(s) are context, not targets, because the model's chat "
@@ -134,6 +136,8 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fie
         return record
 
     skipped, start, untrained = Skipped(), 0, 0
+    notes: list[str] = []
+    records = read_records(path, parse_one_kind, skipped if skip_bad_rows else None, fields=fields, note=notes.append)
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -141,7 +145,7 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fie
         (folder / "records.bin").open("wb") as index,
         progress_bar(unit=" rows") as bar,
     ):
-        for chunk in _chunks(read_records(path, parse_one_kind, skipped if skip_bad_rows else None, fields=fields)):
+        for chunk in _chunks(records):
             parts = [part for record in chunk for part in record.parts]
             for part, (ids, is_target, left_out) in zip(parts, tokenizer.encode_records(parts), strict=True):
                 tokens.write(np.array(ids, dtype).tobytes())
@@ -153,6 +157,5 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fie
         for file in (tokens, targets, index):
             file.flush()
             os.fsync(file.fileno())
-    write_json(
-        folder / "facts.json", {"kind": kind, "dtype": dtype, "skipped": asdict(skipped), "untrained": untrained}
-    )
+    facts = {"kind": kind, "dtype": dtype, "skipped": asdict(skipped), "untrained": untrained, "notes": notes}
+    write_json(folder / "facts.json", facts)

@@ -11,7 +11,7 @@ from pathlib import Path
 from xihe.base.errors import UserError
 from xihe.data.jsonfile import json_rows
 from xihe.data.layouts import EXPECTED, RENAME, is_layout
-from xihe.data.records import Row
+from xihe.data.records import Note, Row
 from xihe.data.tables import IsHeader, NoHeader, csv_rows, excel_rows, parquet_rows
 from xihe.data.textfile import open_text, text_rows
 
@@ -36,7 +36,7 @@ def format_of(path: Path) -> str | None:
     return next((form for form, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), None)
 
 
-def read_rows(path: Path, columns: Sequence[str] = ()) -> Iterator[Row]:
+def read_rows(path: Path, columns: Sequence[str] = (), note: Note = lambda _: None) -> Iterator[Row]:
     """A table's header is the row with these `columns`, or by default with those of any layout."""
     try:
         yield from _rows(path, (lambda names: set(columns) <= set(names)) if columns else is_layout)

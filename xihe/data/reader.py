@@ -10,7 +10,7 @@ from xihe.base.errors import UserError
 from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import Layouts, find_layout, read_rows
 from xihe.data.layouts import split_row
-from xihe.data.records import BadRow, Row
+from xihe.data.records import BadRow, Note, Row
 
 RecordT = TypeVar("RecordT")
 
@@ -37,14 +37,16 @@ def read_records(
     skipped: Skipped | None = None,
     layouts: Layouts = (),
     fields: Fields = NO_FIELDS,
+    note: Note | None = None,
 ) -> Iterator[RecordT]:
     """Parse each row of a file. A bad row is an error, or is counted in `skipped` when that is given.
 
-    `layouts` are further sets of columns that a table's header may have.
+    `layouts` are further sets of columns that a table's header may have. `note` is told what was left out.
     """
+    note = note or (lambda text: log(f"{path}: {text}"))
     if fields.are_in(path):
-        return parse_rows(path, read_rows(path, fields.columns), lambda row: parse(fields.apply(row)), skipped)
-    return parse_rows(path, read_rows(path, find_layout(path, layouts)[0]), parse, skipped)
+        return parse_rows(path, read_rows(path, fields.columns, note), lambda row: parse(fields.apply(row)), skipped)
+    return parse_rows(path, read_rows(path, find_layout(path, layouts)[0], note), parse, skipped)
 
 
 def parse_rows(

@@ -1,8 +1,10 @@
 """What every data file is read into: documents, chats and preference pairs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
+Note = Callable[[str], None]  # takes a sentence about what a reader left out of a file
 Kind = Literal["text", "chat", "pair"]
 Role = Literal["system", "user", "assistant", "tool"]
 
