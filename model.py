@@ -138,11 +138,10 @@ class Packing:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths = lengths
-        sizes = torch.tensor(lengths)
-        sample = torch.repeat_interleave(sizes)
-        self.sizes = sizes.to(device)  # [B]
-        self.sample = sample.to(device)  # [T] lengths (2, 3) give 0 0 1 1 1
-        self.positions = (torch.arange(len(sample)) - (sizes.cumsum(0) - sizes)[sample]).to(device)  # 0 1 0 1 2
+        self.sizes = to_device(torch.tensor(lengths), device)  # [B]
+        self.sample = torch.repeat_interleave(self.sizes, output_size=sum(lengths))  # [T] (2, 3) give 0 0 1 1 1
+        starts = self.sizes.cumsum(0) - self.sizes
+        self.positions = torch.arange(len(self.sample), device=device) - starts[self.sample]  # 0 1 0 1 2
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
         """[T, H, D] in and out. Neighbouring samples of equal length share one call. `layer` is for a KV cache."""
@@ -165,7 +164,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tens
         mask = F.pad(mask, (prefix.size(2), 0), value=True)
         prefix_k, prefix_v = prefix.to(k.dtype).unsqueeze(1).expand(-1, len(k), -1, -1, -1)
         k, v = torch.cat([prefix_k, k], dim=2), torch.cat([prefix_v, v], dim=2)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+    if q.is_cuda:
+        k, v = repeat_heads(k, q), repeat_heads(v, q)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=not q.is_cuda)
 
 
 class MLP(nn.Module):
@@ -229,6 +230,8 @@ class MoE(nn.Module):
         sorted_experts, order = chosen.flatten().sort(stable=True)
         experts = torch.arange(probs.size(1), device=x.device)
         ends = torch.searchsorted(sorted_experts, experts, right=True, out_int32=True)
+        if not has_grouped_kernel(x):
+            ends = ends.cpu()  # once, for all the layer's matrix multiplications
         inputs = x.index_select(0, order // top_k)  # [T x k, hidden] each assignment's token
         outputs = self.experts(inputs, ends).index_select(0, order.argsort())
         y = (outputs.unflatten(0, (-1, top_k)) * weights[:, :, None].to(outputs.dtype)).sum(dim=1)
@@ -357,7 +360,8 @@ class XiheForCausalLM(nn.Module):
         else:
             if padding := pad_to_multiple(x, tokens, 128):  # one more sample, which is dropped below
                 x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
-            packing = Packing(lengths, x.device)
+            flash = self.prefix is None and has_flash_kernel(x, self.config.head_dim)
+            packing = choose_packing(x.device.type, flash)(lengths, x.device)
         positions = packing.positions + (0 if self.prefix is None else self.prefix.size(3))
         rope = rope_angles(positions, self.config, x.dtype)
 
@@ -419,7 +423,7 @@ class CachedPacking(Packing):
         busy = [row for row, length in enumerate(lengths) if length]
         self.span = slice(busy[0], busy[-1] + 1)  # idle rows at either end cost nothing
         self.cache, self.end = cache, max(cache.filled[self.span])
-        starts = torch.tensor(before[self.span], device=device)
+        starts = to_device(torch.tensor(before[self.span]), device)
         self.rows = self.sample - busy[0]  # [T] a token's row in the span
         self.slots = self.positions  # [T] its place among that row's new tokens
         self.positions = starts[self.rows] + self.slots
@@ -443,6 +447,53 @@ class CachedPacking(Packing):
 
 
 # Kernels for particular devices
+
+
+def choose_packing(device: str, flash: bool) -> type[Packing]:
+    """A CPU makes an attention call for each length. A GPU would spend its time launching them, and makes one."""
+    return Packing if device == "cpu" else FlashPacking if flash else PaddedPacking
+
+
+def has_flash_kernel(x: Tensor, head_dim: int) -> bool:
+    """FlashAttention needs half precision and an Ampere card or newer, and torch for Windows lacks it."""
+    if not (x.is_cuda and torch.backends.cuda.is_flash_attention_available()):
+        return False
+    fits = compute_dtype(x) in (torch.float16, torch.bfloat16) and head_dim % 8 == 0 and head_dim <= 192
+    return fits and torch.backends.cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(x.device) >= (8, 0)
+
+
+class FlashPacking(Packing):
+    """FlashAttention reads packed samples as they lie."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        super().__init__(lengths, device)
+        self.offsets, self.longest = F.pad(self.sizes.cumsum(0), (1, 0)).int(), max(lengths)  # [B + 1]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Any:
+        from torch.nn.attention.varlen import varlen_attn  # it takes a second to import
+
+        k, v = repeat_heads(k, q), repeat_heads(v, q)
+        causal = (-1, 0)  # any number of keys to the left, and none to the right
+        return varlen_attn(q, k, v, self.offsets, self.offsets, self.longest, self.longest, window_size=causal)
+
+
+class PaddedPacking(Packing):
+    """Pads the samples to one length for attention alone. The padding comes last, so no real token sees it."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        super().__init__(lengths, device)
+        self.shape = (len(lengths), max(lengths))
+        self.slots = self.sample * max(lengths) + self.positions  # [T] each token's place among [B, L]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+        padded = (x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy(0, self.slots, x) for x in (q, k, v))
+        q, k, v = (x.unflatten(0, self.shape).transpose(1, 2) for x in padded)
+        return attention(q, k, v, None, prefix).transpose(1, 2).flatten(0, 1).index_select(0, self.slots)
+
+
+def repeat_heads(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values for each query head. With shared heads, CUDA would often hold all L x L scores in fp32."""
+    return x.repeat_interleave(q.size(1) // x.size(1), dim=1)
 
 
 def shared_opening(input_ids: Tensor, lengths: Sequence[int] | None) -> int:
@@ -512,7 +563,18 @@ def linear(x: Tensor, weight: Tensor, training: bool, bias: Tensor | None = None
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """Expert e's rows of x, which stop at `ends[e]`, times weight[e].T."""
     x = to_autocast_dtype(x)
-    return F.grouped_mm(x, weight.to(x.dtype).mT, offs=ends)
+    weight = weight.to(x.dtype)
+    return F.grouped_mm(x, weight.mT, offs=ends) if ends.device == x.device else expert_by_expert(x, weight, ends)
+
+
+def expert_by_expert(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    rows = x.split(F.pad(ends, (1, 0)).diff().tolist())
+    return torch.cat([F.linear(part, matrix) for part, matrix in zip(rows, weight.unbind(), strict=True)])
+
+
+def has_grouped_kernel(x: Tensor) -> bool:
+    """On other GPUs, every call of grouped_mm would wait for the device, to read the experts' sizes."""
+    return x.is_cuda and compute_dtype(x) == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:
@@ -533,10 +595,20 @@ def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Te
     return torch.cat(outputs, dim=2)
 
 
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a CUDA device would first wait for all the work queued there."""
+    return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The precision that matrix multiplications with x will have."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
 def to_autocast_dtype(x: Tensor) -> Tensor:
     """Cast once here: autocast would cast again for each projection, and skips grouped_mm."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x.to(compute_dtype(x))
 
 
 def pad_to_multiple(x: Tensor, rows: int, multiple: int) -> int:

@@ -32,10 +32,10 @@ def ours(source: Checkpoint, device_name: str) -> Callable[[], list[int]]:
 
 
 def peer(source: Checkpoint, device_name: str) -> Callable[[], list[int]]:
-    from benchmarks.peers.models import llama_with_weights, stock_device
+    from benchmarks.peers.models import stock_device, stock_with_weights
 
     device = stock_device(device_name)
-    model, prompt = llama_with_weights(source, eos_token_id=None).to(device).eval(), torch.tensor([PROMPT]).to(device)
+    model, prompt = stock_with_weights(source, eos_token_id=None).to(device).eval(), torch.tensor([PROMPT]).to(device)
     return lambda: model.generate(prompt, do_sample=False, max_new_tokens=NEW_TOKENS)[0, len(PROMPT) :].tolist()
 
 

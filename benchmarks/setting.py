@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from xihe import ROOT
-from xihe.base.devices import DEVICE_HELP, WIDE_ENOUGH_FOR_BF16, choose_device, choose_dtype
+from xihe.base.devices import DEVICE_HELP, WIDE_ENOUGH_FOR_BF16, DType, choose_device, choose_dtype
 from xihe.base.flags import Flags, option
 
 
@@ -18,12 +18,13 @@ class Setting(Flags):
     chats: list[str] | None = option(None, "chats, for sft")
     pairs: list[str] | None = option(None, "preference pairs, for dpo")
     device: str = option("auto", DEVICE_HELP)
-    dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "training precision of both sides")
-    compile: Literal["on", "off"] = option("off", "torch.compile on both sides of the step comparisons")
-    batch_size: int = option(8, "samples per update in the step comparisons", at_least=1)
+    dtype: DType = option("auto", "training precision of both sides")
+    compile: Literal["on", "off"] = option("off", "torch.compile on both sides of the step and chats comparisons")
+    flash: bool = option(True, "let both sides use FlashAttention, which a T4 and Windows lack")
+    batch_size: int = option(8, "samples per update in the step and chats comparisons", at_least=1)
     max_seq_len: int = option(512, "tokens per sample in the step comparisons", at_least=1, at_most=32768)
     samples: int = option(12, "timed turns of each step, decode and start comparison", at_least=1)
-    repeats: int = option(3, "whole runs of sft and dpo", at_least=1)
+    repeats: int = option(3, "whole runs of sft and dpo, and timed epochs of the chats comparisons", at_least=1)
     peer_steps: int = option(1000, "updates of the peer in time_to_loss", at_least=10)
     peak_tflops: float | None = option(
         None, "the card's rated speed, to show utilisation; an H100 SXM has 989", above=0
@@ -33,8 +34,11 @@ class Setting(Flags):
 
     def precision(self) -> torch.dtype:
         """What Xihe would train these shapes in. The peers get the same."""
-        dtype = choose_dtype(self.dtype, choose_device(self.device), WIDE_ENOUGH_FOR_BF16)
-        return torch.float32 if dtype == torch.float16 else dtype
+        return choose_dtype(self.dtype, choose_device(self.device), WIDE_ENOUGH_FOR_BF16)
+
+    @property
+    def launcher(self) -> list[str]:
+        return [] if self.flash else ["-m", "benchmarks.without_flash"]
 
     def flags(self, **settings: Any) -> list[str]:
         settings = {"device": self.device, "dtype": str(self.precision()).removeprefix("torch.")} | settings
@@ -44,7 +48,7 @@ class Setting(Flags):
         return words
 
     def ours(self, script: str, **settings: Any) -> list[str]:
-        return [str(ROOT / f"{script}.py"), *self.flags(**settings)]
+        return [*self.launcher, str(ROOT / f"{script}.py"), *self.flags(**settings)]
 
     def peer(self, script: str, **settings: Any) -> list[str]:
-        return ["-m", f"benchmarks.peers.{script}", *self.flags(**settings)]
+        return [*self.launcher, "-m", f"benchmarks.peers.{script}", *self.flags(**settings)]

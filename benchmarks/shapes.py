@@ -1,6 +1,8 @@
 """The models that the benchmarks use, their arithmetic, and how fast the machine could do it."""
 
+import random
 import time
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,7 +25,19 @@ SHAPES = {
     "4.6M": _shape(256, 4, 4, 2),
     "106M": _shape(768, 16, 12, 4),
     "147M-MoE": _shape(512, 8, 8, 2) | {"use_moe": True},
+    "Qwen3-0.6B": _shape(1024, 28, 16, 8)
+    | {"head_dim": 128, "intermediate_size": 3072, "qk_norm": True, "vocab_size": 151936, "vocab_padding": 145536},
 }
+
+
+@cache
+def _words() -> list[str]:
+    tokenizer = Tokenizer.load()
+    return [word for word in (tokenizer.decode([token]) for token in range(tokenizer.vocab_size)) if word.isalpha()]
+
+
+def random_words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_words(), k=count))
 
 
 def store_random_model(config: XiheConfig, folder: Path) -> Checkpoint:

@@ -1,7 +1,7 @@
 """Xihe against transformers and trl, on the same shapes, tokens, precision and threads. Leave the machine idle.
 
-The comparisons are step, step_106m, step_moe, sft, dpo, decode, start and time_to_loss.
-docs/performance.md has the method.
+The comparisons are step, step_106m, step_moe, chats, chats_lora, chats_qlora, sft, dpo, decode, start and
+time_to_loss. docs/performance.md has the method.
 """
 
 import json
@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.chats import fine_tune
 from benchmarks.decoding import decode
 from benchmarks.epochs import dpo, sft
 from benchmarks.figures import HEADER, Figure
@@ -34,6 +35,9 @@ COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "step": partial(step, "4.6M"),
     "step_106m": partial(step, "106M"),
     "step_moe": partial(step, "147M-MoE"),
+    "chats": partial(fine_tune, "full_sft", "106M"),
+    "chats_lora": partial(fine_tune, "lora_sft", "Qwen3-0.6B"),
+    "chats_qlora": partial(fine_tune, "qlora_sft", "Qwen3-0.6B"),
     "sft": sft,
     "dpo": dpo,
     "decode": decode,
@@ -49,7 +53,8 @@ DATA: dict[str, tuple[str, Kind]] = {
 
 def chosen(setting: Setting) -> list[str]:
     without_data = [name for name, (flag, _) in DATA.items() if not getattr(setting, flag)]
-    names = setting.only.split(",") if setting.only else [name for name in COMPARISONS if name not in without_data]
+    usual = [name for name in COMPARISONS if name not in without_data and not name.startswith("chats")]  # a GPU's work
+    names = setting.only.split(",") if setting.only else usual
     for name in names:
         if name not in COMPARISONS:
             raise UserError(f"there is no comparison {name!r}. Choose among {','.join(COMPARISONS)}")

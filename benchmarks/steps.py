@@ -6,11 +6,10 @@ from statistics import median
 
 from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
-from benchmarks.shapes import SHAPES, matmul_rate, training_flops
+from benchmarks.shapes import SHAPES, matmul_rate, random_words, training_flops
 from benchmarks.turns import in_turns
 from xihe.base.devices import choose_device
 from xihe.base.files import write_jsonl
-from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheConfig
 
 WARM_UP = 3  # turns
@@ -19,10 +18,8 @@ FLOOR = "import torch; torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]); p
 
 def write_document(folder: Path, tokens: int) -> Path:
     """One long document, so that samples are full and neither side has padding to save."""
-    rng, tokenizer = random.Random(0), Tokenizer.load()
-    words = [word for word in (tokenizer.decode([token]) for token in range(tokenizer.vocab_size)) if word.isalpha()]
     path = folder / "document.jsonl"
-    write_jsonl(path, [{"text": " ".join(rng.choices(words, k=tokens))}])
+    write_jsonl(path, [{"text": random_words(random.Random(0), tokens)}])
     return path
 
 

@@ -1,11 +1,18 @@
 """A GPU against the CPU. `make gpu-check` runs these, so they import neither datasets nor trl."""
 
+import copy
 import shutil
+import warnings
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
 
 import dpo
+import pretrain
 from tests.support import (
     MOE,
     TINY,
@@ -13,6 +20,7 @@ from tests.support import (
     assert_same_weights,
     column,
     interrupted,
+    random_adapter,
     random_model,
     record,
     run,
@@ -21,22 +29,103 @@ from tests.support import (
     train_adapter,
     write_rows,
 )
-from xihe.base.devices import choose_device
+from xihe.adapters import METHODS
+from xihe.base.devices import autocast, choose_device, choose_dtype
+from xihe.base.interrupts import StopRequest
+from xihe.data.batch import Batch
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
+from xihe.model import has_grouped_kernel
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role
+from xihe.store.weights import trained_weights
+from xihe.training.loop import train_step
+from xihe.training.objective import next_token_loss
+from xihe.training.optim import Optimizer
+from xihe.training.parallel import ALONE
+from xihe.training.updates import Plan, Update
 
 GPU = choose_device("auto")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")]
+cuda_only = pytest.mark.skipif(GPU.type != "cuda", reason="about CUDA's kernels")
 kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
-LEARNING = {"learning_rate": 1e-2, "epochs": 2, "val_ratio": 0.2}  # enough that a wrong gradient shows in the loss
+# At 1e-2 Muon is chaotic on so little data: rounding alone moves the loss by a fifth, on a CPU too.
+LEARNING = {"learning_rate": 2e-3, "epochs": 2, "val_ratio": 0.2}
 
 
 def assert_follows(found, expected):
     assert record(found)["device"].startswith(GPU.type)
     for name in ("loss", "val_loss"):
         assert column(found, name) == pytest.approx(column(expected, name), rel=0.05, abs=0.02)
+
+
+def unequal_batch(samples):
+    rng = np.random.default_rng(0)
+    return Batch.pack([(rng.integers(0, 96, n), np.ones(n, bool)) for n in rng.integers(2, 150, samples)])
+
+
+def gradient(model, batch, device, dtype):
+    model = copy.deepcopy(model).to(device).train()
+    with autocast(device, dtype):
+        loss = next_token_loss(model, batch.to(device))
+    grads = torch.autograd.grad(loss.total, list(trained_weights(model).values()))
+    return torch.cat([grad.flatten() for grad in grads]).cpu()
+
+
+@pytest.fixture(params=[True, False], ids=["flash", "no-flash"])
+def kernels(request):
+    """Never the math kernel, which holds all L x L scores. Without flash, this is the path of a T4 or of Windows."""
+    return partial(sdpa_kernel, [SDPBackend.EFFICIENT_ATTENTION, *[SDPBackend.FLASH_ATTENTION] * request.param])
+
+
+@cuda_only
+@kinds
+@pytest.mark.parametrize("method", [None, *METHODS])
+def test_gradients_on_unequal_samples_are_the_cpus(kernels, kind, method):
+    """In half precision, the error is held to that of bf16 on the CPU."""
+    model, batch, cpu = random_model(vocab_size=6400, **kind), unequal_batch(9), torch.device("cpu")
+    model = random_adapter(model, method) if method else model
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    exact = gradient(model, batch, cpu, torch.float32)
+
+    def error(device, dtype):
+        return (gradient(model, batch, device, dtype) - exact).norm() / exact.norm()
+
+    rounding = error(cpu, torch.bfloat16)
+    with kernels():
+        assert error(GPU, torch.float32) < 1e-4
+        assert error(GPU, torch.float16) < rounding  # it has three more bits
+        assert error(GPU, choose_dtype("auto", GPU)) < 3 * rounding
+
+
+def counted_update(model, samples, dtype):
+    """The operations of one update after the first, and how often the host waits in it."""
+    options = pretrain.Options(data_path=["unread"])
+    optimizer, batch = Optimizer(model.named_parameters(), options, GPU, dtype), unequal_batch(samples)
+    update = Update(1, [batch, batch], 2, 2 * samples, 2 * len(batch.targets))
+    step = partial(train_step, model, update, next_token_loss, optimizer, Plan(1, options, ALONE), StopRequest())
+    step()
+    with warnings.catch_warnings(record=True) as caught, profile(activities=[ProfilerActivity.CPU]) as profiler:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        step()
+        torch.cuda.set_sync_debug_mode("default")
+    operations = sum(event.name.startswith("aten::") for event in profiler.events())
+    return operations, sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@cuda_only
+@kinds
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_an_update_waits_once_and_its_operations_do_not_grow_with_the_samples(kernels, kind, dtype):
+    model, precision = random_model(**kind).to(GPU).train(), choose_dtype(dtype, GPU)
+    with kernels():
+        (few, waits), (many, _) = (counted_update(model, samples, precision) for samples in (4, 32))
+    with autocast(GPU, precision):
+        for_experts = 2 * len(model.layers) * (bool(kind) and not has_grouped_kernel(model.norm.weight))
+    assert many < 1.05 * few and waits == 1 + for_experts  # torch has another kernel for a few rows here and there
 
 
 @kinds

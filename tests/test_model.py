@@ -3,9 +3,21 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch._subclasses import FakeTensorMode
+from torch.profiler import profile
 
 from tests.support import MOE, random_adapter, random_model
-from xihe.model import Packing, XiheConfig, XiheForCausalLM, balance_loss, blockwise_attention, linear
+from xihe.model import (
+    Packing,
+    PaddedPacking,
+    XiheConfig,
+    XiheForCausalLM,
+    balance_loss,
+    blockwise_attention,
+    choose_packing,
+    expert_by_expert,
+    grouped_linear,
+    linear,
+)
 from xihe.store.weights import trained_weights
 
 both_kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
@@ -269,3 +281,46 @@ def test_a_shared_opening_is_computed_once_with_the_same_logits_and_gradients(mo
     monkeypatch.setattr("xihe.model.sharing_pays", lambda *_: False)
     close(once, compute())
     assert rows[1] - rows[0] == (14 + 16 * (method == "prompt")) * (len(lengths) - 1)
+
+
+@pytest.mark.parametrize(
+    ("device", "flash", "expected"),
+    [
+        ("cpu", False, "Packing"),
+        ("cuda", True, "FlashPacking"),
+        ("cuda", False, "PaddedPacking"),
+        ("mps", False, "PaddedPacking"),
+    ],
+)
+def test_each_device_has_its_attention(device, flash, expected):
+    assert choose_packing(device, flash).__name__ == expected
+
+
+@pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
+@pytest.mark.parametrize("method", [None, "prompt", "prefix"])
+def test_a_gpus_padded_attention_gives_the_same_logits_and_gradients(monkeypatch, kind, method):
+    model = random_model(vocab_size=6400, **kind)
+    model, lengths = random_adapter(model, method) if method else model, [5, 70, 1, 70, 23]
+    tokens, results = torch.randint(6400, (sum(lengths),)), []
+    for packing in (Packing, PaddedPacking):
+        monkeypatch.setattr("xihe.model.choose_packing", lambda *_, packing=packing: packing)
+        logits = model(tokens, lengths).logits
+        results.append([logits, *torch.autograd.grad(logits.square().mean(), list(trained_weights(model).values()))])
+    torch.testing.assert_close(*results)
+
+
+def test_padded_attention_makes_as_many_operations_for_any_number_of_lengths(monkeypatch):
+    monkeypatch.setattr("xihe.model.choose_packing", lambda *_: PaddedPacking)
+    model, counts = random_model().train(), []
+    for lengths in ([40, 9], range(9, 41)):
+        with profile() as profiler:
+            torch.autograd.grad(model(torch.zeros(sum(lengths)).long(), list(lengths)).logits.sum(), model.parameters())
+        counts.append(sum(not event.cpu_parent for event in profiler.events()))
+    assert counts[0] == counts[1] > 0
+
+
+def test_experts_one_by_one_equal_the_grouped_kernel():
+    x, weight = torch.randn(9, 8, requires_grad=True), torch.randn(4, 16, 8, requires_grad=True)
+    ends = torch.tensor([2, 2, 9, 9], dtype=torch.int32)  # two experts are idle
+    outputs = [function(x, weight, ends) for function in (expert_by_expert, grouped_linear)]
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), (x, weight))] for y in outputs))

@@ -5,7 +5,7 @@ import sys
 import datasets
 from trl import DPOConfig
 
-from benchmarks.peers.models import llama_with_weights, stock_tokenizer
+from benchmarks.peers.models import stock_tokenizer, stock_with_weights
 from benchmarks.peers.trainer import arguments, train
 from dpo import Options
 from xihe.base.flags import parse
@@ -17,7 +17,7 @@ from xihe.training.stage import find_start
 def main(options: Options) -> None:
     source = find_start(options)
     options = options.with_defaults_for(source)
-    model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
+    model, tokenizer = stock_with_weights(source, use_cache=False), stock_tokenizer(source)
     pairs, _ = train_and_validation("pair", source.tokenizer(), options)
     rows = datasets.Dataset.from_list([as_trl_row(pairs, index) for index in range(len(pairs))])
     args = arguments(DPOConfig, options, beta=options.beta, precompute_ref_log_probs=True, max_length=None)

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import datasets
-import numpy as np
 from trl import SFTConfig, SFTTrainer
 
 import full_sft
-from benchmarks.peers.models import llama_with_weights, stock_tokenizer
-from benchmarks.peers.trainer import arguments, train
+from benchmarks.peers.models import stock_tokenizer, stock_with_weights
+from benchmarks.peers.trainer import arguments, labelled_rows, train
 from xihe.base.flags import option, parse
-from xihe.dataset import train_and_validation
-from xihe.hf.trainer import IGNORED
 from xihe.training.stage import find_start
 
 
@@ -26,11 +23,8 @@ class Options(full_sft.Options):
 def main(options: Options) -> None:
     source = find_start(options)
     options = options.with_defaults_for(source)
-    model, tokenizer = llama_with_weights(source, use_cache=False), stock_tokenizer(source)
-    data, _ = train_and_validation("chat", source.tokenizer(), options)
-    length = options.max_seq_len
-    samples = [(tokens[:length], is_target[:length]) for tokens, is_target in map(data.__getitem__, range(len(data)))]
-    rows = [{"input_ids": tokens, "labels": np.where(is_target, tokens, IGNORED)} for tokens, is_target in samples]
+    model, tokenizer = stock_with_weights(source, use_cache=False), stock_tokenizer(source)
+    rows, length = labelled_rows(source, options), options.max_seq_len
     settings: dict[str, Any] = {"pad_to_multiple_of": length} if options.pad_to_max else {}
     settings |= {"train_sampling_strategy": "group_by_length"} if options.group_by_length else {}
     args = arguments(SFTConfig, options, **settings)

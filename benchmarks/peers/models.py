@@ -13,7 +13,7 @@ from xihe.store.checkpoint import Checkpoint
 
 def stock_device(name: str) -> torch.device:
     device = choose_device(name)
-    torch.backends.cuda.enable_cudnn_sdp(True)  # torch's default, which choose_device changes
+    torch.backends.cuda.enable_cudnn_sdp(torch.backends.cuda.flash_sdp_enabled())  # choose_device turned it off
     return device
 
 
@@ -24,10 +24,11 @@ def new_model(shape: XiheConfig, context: int, **settings: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 
 
-def llama_with_weights(source: Checkpoint, **settings: Any) -> Any:
+def stock_with_weights(source: Checkpoint, **settings: Any) -> Any:
     ours = source.load()
     model = new_model(ours.config, source.facts().max_seq_len, **settings)
-    model.load_state_dict(to_hf_tensors("llama", ours.config, ours.state_dict()) | {"lm_head.weight": ours.head_weight})
+    tensors = to_hf_tensors(choose_shell("auto", ours.config), ours.config, ours.state_dict())
+    model.load_state_dict(tensors | {"lm_head.weight": ours.head_weight})
     return model
 
 

@@ -3,11 +3,14 @@
 import os
 from typing import Any
 
+import numpy as np
 import transformers
 
 from benchmarks.peers.models import stock_device
 from xihe.base.console import log
-from xihe.hf.trainer import on_one_card
+from xihe.dataset import train_and_validation
+from xihe.hf.trainer import IGNORED, on_one_card
+from xihe.store.checkpoint import Checkpoint
 from xihe.training.options import TrainOptions
 
 
@@ -28,15 +31,24 @@ def arguments(config: Any, options: TrainOptions, **more: Any) -> Any:
         "seed": options.seed,
         "use_cpu": device.type == "cpu",
         "bf16": options.dtype == "bfloat16",
+        "fp16": options.dtype == "float16",
         "torch_compile": options.compile == "on",
-        "activation_checkpointing": options.gradient_checkpointing,
         "dataloader_pin_memory": device.type == "cuda",
         "logging_steps": options.log_interval,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
+    settings |= {"activation_checkpointing": True} if options.gradient_checkpointing else {}
     return on_one_card(config(**settings, **more))
+
+
+def labelled_rows(source: Checkpoint, options: TrainOptions) -> list[dict[str, list[int]]]:
+    """Our chats' tokens, with labels for our targets alone."""
+    data, _ = train_and_validation("chat", source.tokenizer(), options)
+    length = options.max_seq_len
+    samples = [(tokens[:length], is_target[:length]) for tokens, is_target in map(data.__getitem__, range(len(data)))]
+    return [{"input_ids": ids.tolist(), "labels": np.where(mask, ids, IGNORED).tolist()} for ids, mask in samples]
 
 
 class _Log(transformers.TrainerCallback):

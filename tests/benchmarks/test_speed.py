@@ -12,6 +12,7 @@ import full_sft
 import pretrain
 from benchmarks import shapes, speed, time_to_loss
 from benchmarks.figures import OURS, Figure
+from benchmarks.peers import chats as trainer_sft
 from benchmarks.peers import dpo as trl_dpo
 from benchmarks.peers import full_sft as trl_sft
 from benchmarks.peers.models import new_model
@@ -78,11 +79,11 @@ def test_trl_starts_from_our_loss_on_the_same_chats_and_pairs(tmp_path, chats, c
     pairs = write_rows(tmp_path / "p.jsonl", [{"prompt": "1?", "chosen": "好" * n, "rejected": "no"} for n in (1, 5)])
     common = {"save_dir": tmp_path, "init_from": "Instruct", "save_as": "Tuned", "device": "cpu", "log_interval": 1}
     losses = []
-    for module, data in ((full_sft, chats), (trl_sft, chats), (dpo, pairs), (trl_dpo, pairs)):
+    for module, data in ((full_sft, chats), (trl_sft, chats), (trainer_sft, chats), (dpo, pairs), (trl_dpo, pairs)):
         module.main(module.Options(data_path=[data], **common))
         (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("step 1/1")]
         losses.append(float(line.split("loss ")[1].split()[0]))
-    assert losses == pytest.approx([losses[0], losses[0], 0.6931, 0.6931], abs=2e-3)
+    assert losses == pytest.approx([losses[0]] * 3 + [0.6931, 0.6931], abs=2e-3)
 
 
 @pytest.mark.parametrize(("needed", "made"), [(250, [500, 400, 300, 200]), (650, [500, 600, 700]), (1001, None)])
@@ -106,6 +107,14 @@ def test_one_command_compares_a_step_and_prints_json(tmp_path, monkeypatch, caps
     ours, theirs, _ = printed["results"][0]["sides"].values()
     assert len(ours["samples"]) == len(theirs["samples"]) == 2
     assert theirs["gain"] == pytest.approx(ours["median"] / theirs["median"])
+
+
+def test_both_sides_tune_a_lora_on_unequal_chats(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(shapes.SHAPES, "Qwen3-0.6B", TINY | {"qk_norm": True, "vocab_size": 6464, "vocab_padding": 64})
+    monkeypatch.setattr("benchmarks.chats.UPDATES", 2)
+    speed.main(Setting(only="chats_lora", repeats=2, batch_size=2, flash=False, json=True, output_path=tmp_path))
+    sides = json.loads(capsys.readouterr().out)["results"][0]["sides"]
+    assert {who: len(side["samples"]) for who, side in sides.items()} == {OURS: 2, "transformers": 2}
 
 
 @pytest.mark.parametrize(

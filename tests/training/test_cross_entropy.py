@@ -32,6 +32,7 @@ def losses_and_gradient(function, model, dtype=torch.float32):
 @pytest.mark.parametrize("method", [None, "lora", "prompt", "prefix"])
 def test_losses_and_gradients_are_autograds_in_any_chunks(monkeypatch, rows, method):
     monkeypatch.setitem(objective._CHUNK, "cpu", rows * 6400)
+    monkeypatch.setattr(objective, "_MIN_ROWS", 1)
     model = random_model(vocab_size=6400)
     model = (random_adapter(model, method) if method else model).train()
     for module in model.modules():

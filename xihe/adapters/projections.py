@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xihe.model import XiheForCausalLM, grouped_linear
+from xihe.model import XiheForCausalLM, grouped_linear, to_device
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -34,7 +34,7 @@ def per_row(vector: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
     if ends is None:
         return vector
     rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
-    return vector.index_select(0, torch.searchsorted(ends, rows, right=True))
+    return vector.index_select(0, torch.searchsorted(to_device(ends, x.device), rows, right=True))
 
 
 class AdaptedProjection(nn.Module):

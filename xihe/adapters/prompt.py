@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from xihe.adapters.adapter import VirtualTokens
 from xihe.data.tokenizer import Tokenizer
-from xihe.model import KVCache, XiheForCausalLM
+from xihe.model import KVCache, XiheForCausalLM, to_device
 
 
 class Prompted(XiheForCausalLM):
@@ -45,7 +45,7 @@ class Prompted(XiheForCausalLM):
 
         # Each real token moves right by all the virtual ones before it.
         moved_to = torch.arange(len(x)) + torch.tensor(added).cumsum(0).repeat_interleave(torch.tensor(lengths))
-        moved_to, prompt, samples = moved_to.to(x.device), self.prompt(), x.split(list(lengths))
+        moved_to, prompt, samples = to_device(moved_to, x.device), self.prompt(), x.split(list(lengths))
         x = torch.cat([part for extra, sample in zip(added, samples, strict=True) for part in (prompt[:extra], sample)])
         lengths = [extra + length for extra, length in zip(added, lengths, strict=True)]
         shared += len(prompt) if shared else 0

@@ -29,6 +29,7 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a slow new plan for each length, and ours all differ
+        torch.backends.cudnn.allow_tf32 = False  # or P-tuning's LSTM would round fp32 to 10 bits
     return device
 
 

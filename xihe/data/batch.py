@@ -33,7 +33,14 @@ class Batch:
         return cls(torch.tensor(inputs), lengths, torch.tensor(target_at), torch.tensor(following[target_at]), **more)
 
     def to(self, device: torch.device) -> Self:
-        moved: Any = {name: part.to(device) for name, part in vars(self).items() if isinstance(part, Tensor | Batch)}
+        """From pinned memory, the copy to a CUDA device joins its queue, and the host does not wait."""
+
+        def move(part: Tensor | Batch) -> Tensor | Batch:
+            if isinstance(part, Tensor) and part.is_cpu and device.type == "cuda":
+                return part.pin_memory().to(device, non_blocking=True)
+            return part.to(device)
+
+        moved: Any = {name: move(part) for name, part in vars(self).items() if isinstance(part, Tensor | Batch)}
         return replace(self, **moved)
 
 

@@ -106,7 +106,7 @@ class Distillation:
         name, distance, teacher_batch = "kl", kl_divergence, batch
         if isinstance(batch, AlignedBatch):
             name, distance, teacher_batch, logits = "uld", sorted_distance, batch.teacher, logits[batch.paired]
-            sums["paired"] = torch.tensor(len(logits))
+            sums["paired"] = logits.new_full((), len(logits))
         logits = logits[:, : model.num_tokens]
         chunks = zip(logits.split(self.teacher.chunk_size), self.teacher.logits(teacher_batch), strict=True)
         sums[name] = torch.stack([distance(student, teacher, self.temperature) for student, teacher in chunks]).sum()

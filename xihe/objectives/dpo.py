@@ -19,7 +19,7 @@ from xihe.base.flags import Flags, option
 from xihe.data.batch import PairBatch
 from xihe.data.cache import cache_home, code_fingerprint
 from xihe.dataset import Pairs
-from xihe.model import XiheForCausalLM
+from xihe.model import XiheForCausalLM, to_device
 from xihe.store.weights import load_tensors, save_tensors, weights_fingerprint
 from xihe.training.objective import Loss, Metric, token_losses
 from xihe.training.updates import DatasetUpdates
@@ -46,7 +46,7 @@ class DPO(Flags):
 
     def loss(self, model: nn.Module, batch: PairBatch) -> Loss:
         log_probs, balance = answer_log_probs(model, batch)
-        lengths = log_probs.new_tensor(batch.answer_lengths).view(2, -1)
+        lengths = to_device(torch.tensor(batch.answer_lengths).float(), log_probs.device).view(2, -1)
         chosen, rejected = self.beta * (log_probs - batch.reference) / (lengths if self.length_normalize else 1)
         margins = chosen - rejected
         sums = {"accuracy": num_correct(margins), "margin": margins.sum(), "chosen_reward": chosen.sum()}
@@ -90,7 +90,7 @@ class PairUpdates(DatasetUpdates[Pairs]):
                 "train": pair_log_probs(model, self.train, first_epoch),
                 "validation": pair_log_probs(model, self.validation, ranks.batches(range(len(self.validation)), size)),
             }
-            scores = {name: torch.tensor(ranks.sum(part)) for name, part in scores.items()}
+            scores = {name: ranks.sum(part).cpu() for name, part in scores.items()}
             if ranks.rank == 0:
                 with FileLock(f"{path}.lock"):
                     save_tensors(path, scores)

@@ -18,7 +18,13 @@ _WORTHWHILE_FLOPS = {"cpu": 1e15, "cuda": 2e16}
 def parts_to_compile(model: XiheForCausalLM) -> list[nn.Module]:
     """The modules whose work is on [T, ...] tensors, so that one compiled kernel serves every batch."""
     parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, RMSNorm | Attention | MLP)]
-    return [part for part in parts if not any(getattr(module, "stays_eager", False) for module in part.modules())]
+    if device_of(model).type == "cuda" and not model.config.use_moe and all(map(_may_compile, model.layers)):
+        parts = list(model.layers)  # there attention is one call, whatever the samples' lengths
+    return list(filter(_may_compile, parts))
+
+
+def _may_compile(part: nn.Module) -> bool:
+    return not any(getattr(module, "stays_eager", False) for module in part.modules())
 
 
 def compile_if_worthwhile(model: XiheForCausalLM, mode: str, tokens: float) -> bool:
@@ -40,7 +46,7 @@ def compile_if_worthwhile(model: XiheForCausalLM, mode: str, tokens: float) -> b
         if isinstance(part, Attention):  # the rest of it depends on the samples' lengths
             part.qkv = torch.compile(part.qkv, dynamic=True)  # type: ignore[method-assign]
         else:
-            part.compile(dynamic=True)
+            part.forward = torch.compile(part.forward, dynamic=True)  # FSDP's hooks stay outside
     return True
 
 

@@ -42,10 +42,10 @@ def train_step(
                 mean = mean + options.aux_loss_alpha * loss.balance.sum() / update.num_samples
             optimizer.scaler.scale(mean * (is_real * ranks.size)).backward()  # ranks average; we want their sum
         stats += StepStats.of_batch(batch, loss, is_real)
-    stats = stats.sum_over(ranks, device)
 
     optimizer.unscale()  # only fp16 scales the loss
-    grad_norm = full_tensor(clip_grad_norm_(optimizer.weights, options.grad_clip)).item()
+    norm = full_tensor(clip_grad_norm_(optimizer.weights, options.grad_clip))
+    stats, (grad_norm,) = stats.fetch(ranks, device, norm)
     optimizer.step(plan.learning_rate(update.step), skip=not math.isfinite(grad_norm))
     optimizer.zero_grad()
 

@@ -114,11 +114,15 @@ class StepStats:
             metrics[name] = Metric(before.total + total, before.n + n)
         return StepStats(metrics, self.tokens + other.tokens, self.seconds + other.seconds)
 
-    def sum_over(self, ranks: Ranks, device: torch.device) -> "StepStats":
-        """As floats, in one all-reduce."""
-        mine = [self.tokens, *(float(value) for metric in self.metrics.values() for value in metric)]
-        tokens, *sums = mine if ranks.size == 1 else ranks.sum(torch.tensor(mine, device=device))
-        return StepStats(dict(zip(self.metrics, map(Metric, sums[::2], sums[1::2]), strict=True)), round(tokens))
+    def fetch(self, ranks: Ranks, device: torch.device, *scalars: Tensor) -> tuple["StepStats", list[float]]:
+        """The sums over all ranks, and any further `scalars`, as floats. The host waits for the device only once."""
+        values = [self.tokens, *(value for metric in self.metrics.values() for value in metric)]
+        mine = torch.stack(
+            [x.to(device).float() if isinstance(x, Tensor) else torch.full((), float(x), device=device) for x in values]
+        )
+        tokens, *sums = torch.cat([ranks.sum(mine), *(scalar.float().view(1) for scalar in scalars)]).tolist()
+        metrics = dict(zip(self.metrics, map(Metric, sums[::2], sums[1::2]), strict=False))
+        return StepStats(metrics, round(tokens)), sums[2 * len(metrics) :]
 
     def means(self) -> dict[str, float]:
         return {name: float(total) / n for name, (total, n) in self.metrics.items() if n}
@@ -135,6 +139,6 @@ def evaluate(
     for index, indices in enumerate(progress_bar(iterable=batches, desc="evaluating", unit=" batches")):
         batch = data.batch(indices).to(device)
         loss = objective(model, batch)._replace(balance=None)
-        stats += StepStats.of_batch(batch, loss, index < num_real_batches).sum_over(ALONE, device)  # in float64
+        stats += StepStats.of_batch(batch, loss, index < num_real_batches).fetch(ALONE, device)[0]  # in float64
     model.train(was_training)
     return sum(ranks.gather(stats), StepStats()).means()

@@ -88,9 +88,7 @@ class Optimizer:
             torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         ]
         if muon and hidden:
-            self.optimizers.append(
-                Muon(hidden, rate, options.weight_decay, dtype=torch.float32 if dtype == torch.float16 else dtype)
-            )
+            self.optimizers.append(Muon(hidden, rate, options.weight_decay, dtype=dtype))
         self.weights, self.options, self.dtype = list(trained.values()), options, dtype
         # The usual first scale, 2**16, overflows on small batches, and a short run would lose its first updates.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=dtype == torch.float16)

@@ -41,14 +41,14 @@ class Ranks:
         mine, passes = self.batches(samples, batch_size), math.ceil(len(samples) / (batch_size * self.size))
         return mine + [samples[:1]] * (passes - len(mine)), len(mine)
 
-    def sum(self, values: Tensor) -> list[float]:
+    def sum(self, values: Tensor) -> Tensor:
         """Add `values` up over all ranks. Every rank gets the result, so all take the same decisions."""
         if self.size > 1:
             dist.all_reduce(values)
-        return values.tolist()
+        return values
 
     def any(self, mine: bool, device: torch.device) -> bool:
-        return mine if self.size == 1 else self.sum(torch.tensor([float(mine)], device=device))[0] > 0
+        return mine if self.size == 1 else bool(self.sum(torch.tensor([float(mine)], device=device)))
 
     def gather(self, mine: T) -> list[T]:
         """Every rank's object, in the order of the ranks."""

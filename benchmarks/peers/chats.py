@@ -1,0 +1,40 @@
+"""Fine-tune with transformers' Trainer, and peft for LoRA, on our tokens and targets in batches grouped by length."""
+
+import sys
+from dataclasses import dataclass
+
+import transformers
+
+import full_sft
+from benchmarks.peers.models import stock_tokenizer, stock_with_weights
+from benchmarks.peers.trainer import arguments, labelled_rows, train
+from xihe.adapters.lora import LoRA
+from xihe.base.cli import keep_freed_memory
+from xihe.base.devices import choose_device, choose_dtype
+from xihe.base.flags import option, parse
+from xihe.training.stage import find_start
+
+
+@dataclass(kw_only=True)
+class Options(full_sft.Options):
+    lora: bool = option(False, "train a LoRA with our default settings, on a base in the precision of training")
+
+
+def main(options: Options) -> None:
+    source = find_start(options)
+    options = options.with_defaults_for(source)
+    model = stock_with_weights(source, use_cache=False)
+    if options.lora:
+        import peft
+
+        ours = LoRA()
+        config = peft.LoraConfig(r=ours.lora_rank, lora_alpha=ours.lora_alpha, target_modules=ours.targets)
+        model = peft.get_peft_model(model.to(choose_dtype(options.dtype, choose_device(options.device))), config)
+    args = arguments(transformers.TrainingArguments, options, train_sampling_strategy="group_by_length")
+    collate = transformers.DataCollatorForSeq2Seq(stock_tokenizer(source), pad_to_multiple_of=8)
+    train(transformers.Trainer(model, args, collate, labelled_rows(source, options)))
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    main(parse(Options, sys.argv[1:]))
