@@ -8,6 +8,7 @@ import pytest
 import prepare_hf
 from tests.support import write_rows
 from xihe.base.errors import UserError
+from xihe.data.records import as_messages
 from xihe.dataset import load_data
 
 ROWS = [
@@ -77,6 +78,12 @@ def test_rows_in_a_known_layout_need_no_fields_and_an_earlier_output_is_kept(tmp
     assert contents(first[0]["conversations"]) == ["Q", "A"]
     prepare(save(tmp_path / "b.jsonl", [{"text": "other"}]))
     assert [json.loads(path.read_text()) for path in tmp_path.glob("data/.replaced/*/sft_hf.jsonl")] == first
+
+
+def test_a_named_field_of_messages_without_roles_stays_messages(tmp_path):
+    row = {side: [{"content": "Q"}, {"content": side}] for side in ("good", "bad")}
+    (pair,) = prepare(save(tmp_path / "a.jsonl", [row]), chosen_field="good", rejected_field="bad")
+    assert pair == {"chosen": as_messages("Q", "good"), "rejected": as_messages("Q", "bad")}
 
 
 def test_max_samples_never_opens_the_later_shards(tmp_path):

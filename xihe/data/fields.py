@@ -8,7 +8,7 @@ from typing import Any
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.data.formats import UnknownColumns, find_layout, read_rows
-from xihe.data.messages import is_message
+from xihe.data.messages import are_messages
 from xihe.data.records import EmptyText
 from xihe.data.values import as_json_text, as_text, named
 
@@ -24,15 +24,11 @@ def field_value(row: dict[str, Any], names: Sequence[str]) -> Any:
         value = row.get(name, "")
         if not isinstance(value, list | dict):
             texts.append(as_text(value, name))
-        elif len(names) == 1 and _are_messages(value if isinstance(value, list) else [value]):
+        elif len(names) == 1 and are_messages(value):
             return value
         else:
             texts.append(as_json_text(value, name))
     return "\n".join(text for text in texts if text.strip())
-
-
-def _are_messages(items: list[Any]) -> bool:
-    return bool(items) and all(isinstance(item, dict) and is_message(item) for item in items)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,15 @@ def is_message(value: Any) -> bool:
     return has_role and any(key in fields for key in ("content", "value", "tool_calls", "function_call"))
 
 
+def are_messages(value: Any) -> bool:
+    """Whether this is a message or a list of them, with roles or without, and not data to be taken as JSON text."""
+    if not isinstance(value, list):
+        return isinstance(value, dict) and is_message(value)
+    if not value or not all(isinstance(item, dict) for item in value):
+        return False
+    return any(map(is_message, value)) or all(named(item).keys() in ({"content"}, {"value"}) for item in value)
+
+
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
