@@ -18,11 +18,11 @@ from xihe.data.batch import in_batches
 from xihe.data.chatml import as_plain_turns
 from xihe.data.formats import format_of
 from xihe.data.journal import Journal
-from xihe.data.layouts import PROMPT_LAYOUTS, parse_prompts
 from xihe.data.messages import parse_chat
 from xihe.data.options import DataOptions
+from xihe.data.prompts import PROMPT_LAYOUTS, as_prompts, is_prose, read_prompt
 from xihe.data.reader import Skipped, read_records
-from xihe.data.records import Chat, Turn
+from xihe.data.records import Chat, Document, Turn
 from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
 from xihe.inference.generate import CausalLM, Reply, decode_steps
@@ -52,11 +52,18 @@ def answered(question: Chat, answer: str) -> Chat:
     return Chat((*question.turns, Turn("assistant", answer)), question.tools)
 
 
-def questions(options: Options, tokenizer: Tokenizer) -> Iterator[tuple[str, Chat]]:
+def questions(options: Options, tokenizer: Tokenizer, quiet: bool = False) -> Iterator[tuple[str, Chat]]:
     """Each distinct one, with its key. Earlier answers stay, since later questions refer to them."""
 
-    def parse(row: Any, by_line: bool) -> list[Chat]:
-        asked = [prompt.chat for prompt in parse_prompts(row, by_line)]
+    def parse(row: Any, path: Path) -> list[Chat]:
+        read, by_line = read_prompt(row), format_of(path) == "text"
+        if isinstance(read, Document) and (not by_line or is_prose(read.text)):
+            mend = 'put them in a table under the header "prompt"' if by_line else "give --question_fields text"
+            raise UserError(
+                f"{path} holds documents, not questions for a teacher. prepare_md_qa.py writes questions about "
+                f"documents. If these are questions, {mend}"
+            )
+        asked = [prompt.chat for prompt in as_prompts(read, by_line)]
         for question in asked:
             tokenizer.check(answered(question, "to come"))
         return asked
@@ -65,9 +72,9 @@ def questions(options: Options, tokenizer: Tokenizer) -> Iterator[tuple[str, Cha
         seen = set()
         for path in options.find_files(options.data_path):
             if path.resolve() != options.output_path.resolve():  # it may lie in a folder that was named
-                skipped, parse_row = Skipped(), partial(parse, by_line=format_of(path) == "text")
+                skipped, note = Skipped(), (lambda _: None) if quiet else None
                 counter = skipped if options.skip_bad_rows else None
-                parsed = read_records(path, parse_row, counter, PROMPT_LAYOUTS, options.fields)
+                parsed = read_records(path, partial(parse, path=path), counter, PROMPT_LAYOUTS, options.fields, note)
                 for question in chain.from_iterable(parsed):
                     if (key := key_of(question)) not in seen:
                         seen.add(key)
@@ -134,7 +141,7 @@ def main(options: Options) -> Path:
         if new := counts.pop("new", 0):
             log(f"Asking {new:,} questions; {counts.total():,} were asked before")
             model, context = load_teacher(options, saved, tokenizer)
-            asked = (question for key, question in questions(options, tokenizer) if key not in outcomes)
+            asked = (question for key, question in questions(options, tokenizer, quiet=True) if key not in outcomes)
             replies = answers(model, context, tokenizer, asked, options)
             for question, text, outcome in progress_bar(iterable=replies, total=new):
                 counts[outcome] += 1

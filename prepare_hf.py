@@ -15,7 +15,7 @@ from xihe.data.hub import dataset_records
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped
 from xihe.data.records import Chat, Document, EmptyText, Record
-from xihe.data.values import named
+from xihe.data.values import Tracked, named
 
 
 @dataclass(kw_only=True)
@@ -47,8 +47,9 @@ class Options(Flags):
         return given
 
 
-def mapped(row: Any, mapping: dict[str, tuple[str, ...]]) -> dict[str, Any]:
-    return {key: field_value(named(row), names) for key, names in mapping.items()}
+def mapped(value: Any, mapping: dict[str, tuple[str, ...]]) -> Tracked:
+    row = named(value)
+    return row.nested({key: field_value(row, names) for key, names in mapping.items()}, "")
 
 
 def as_row(record: Record) -> dict[str, Any]:

@@ -36,7 +36,9 @@ class Options(DataOptions):
 def strings_in(value: Any) -> list[str]:
     """A document's text, or every string of any other row: a vocabulary does not care who said what."""
     if isinstance(value, dict):
-        value = named(value).get("text") or list(value.values())
+        row = named(value)
+        row.get("source")  # where a document came from is no text to learn from, and none that is lost
+        value = row.get("text") or [row[key] for key in row]
     if isinstance(value, list):
         return [text for item in value for text in strings_in(item)]
     return [as_text(value, "a value")] if isinstance(value, str) else []

@@ -101,6 +101,37 @@ def test_a_table_of_questions_alone_is_answered(ask, tmp_path):
     assert ask(data_path=[str(tmp_path / "asked.csv")]) == [("1+1=?", "2")]
 
 
+def test_a_text_file_of_questions_and_instructions_is_answered(ask, tmp_path):
+    (tmp_path / "asked.txt").write_text("Say hello.\n\nCount to three.\n1+1=?\n")
+    assert [question for question, _ in ask(data_path=[str(tmp_path / "asked.txt")])] == [
+        "1+1=?",
+        "Count to three.",
+        "Say hello.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("corpus.jsonl", '{"text": "The pump hums."}'),
+        ("corpus.csv", "text\nThe pump hums."),
+        ("manual.txt", "Prime the pump before use. Never\nrun it dry. Why not? It would\noverheat.\n"),
+        ("manual.md", "# 水泵\n\n水泵每运行五百小时换油。换油前先停机。\n"),
+    ],
+)
+def test_documents_are_refused(ask, tmp_path, name, content):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    with pytest.raises(UserError, match="holds documents, not questions"):
+        ask(data_path=[str(tmp_path / name)], skip_bad_rows=True)
+    assert not ask.path.exists()
+
+
+def test_a_text_column_is_asked_once_it_is_named_and_the_others_are_named_once(ask, tmp_path, capsys):
+    (tmp_path / "asked.csv").write_text("text,topic\n1+1=?,sums\n")
+    assert ask(data_path=[str(tmp_path / "asked.csv")], question_fields="text") == [("1+1=?", "2")]
+    assert capsys.readouterr().err.count("not using the field(s) topic") == 1
+
+
 def test_empty_answers_and_questions_too_long_are_counted(ask, monkeypatch):
     with pytest.raises(UserError, match="8 too long for the teacher"):
         ask(max_new_tokens=95)
@@ -119,9 +150,11 @@ def test_the_context_of_a_longer_chat_is_kept(ask, tmp_path, monkeypatch):
 
     monkeypatch.setattr(distill_generate, "decode_steps", answer_the_last_question)
     row = {"system": "S", "messages": [*as_messages("First", "Earlier"), *as_messages("1+1=?", "Old")]}
+    row["messages"][1]["loss"] = False
     ((*context, answer),) = ask(data_path=[write_rows(tmp_path / "long.jsonl", [row])])
     assert context == ["S", "First", "Earlier", "1+1=?"] and answer == "2"
     assert prompts[0].count(1) == 5  # four turns and the answer's header
+    assert [turn.get("weight") for turn in json.loads(ask.path.read_bytes())["messages"]] == [None, None, 0, None, None]
 
 
 @pytest.mark.parametrize("content", [b'{"messages": []}\n', b'{"teacher": "Other"}\n', b"my notes"])

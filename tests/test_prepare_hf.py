@@ -86,6 +86,18 @@ def test_a_named_field_of_messages_without_roles_stays_messages(tmp_path):
     assert pair == {"chosen": as_messages("Q", "good"), "rejected": as_messages("Q", "bad")}
 
 
+def test_a_marked_answer_stays_marked(tmp_path, tokenizer):
+    question, answer = as_messages("Q", "wrong")
+    prepare(save(tmp_path / "a.jsonl", [{"messages": [question, answer | {"loss": False}, *as_messages("Q", "A")]}]))
+    tokens, is_target = load_data(["data/sft_hf.jsonl"], tokenizer, 64)[0]
+    assert tokenizer.decode(tokens[is_target].tolist()) == "A" and "wrong" in tokenizer.decode(tokens.tolist())
+
+
+def test_unused_fields_are_named_even_if_only_some_rows_are_taken(tmp_path, capsys):
+    assert len(prepare(save(tmp_path / "a.jsonl"), max_samples=1, **CHAT)) == 1
+    assert "a.jsonl: not using the field(s) bad\n" in capsys.readouterr().err
+
+
 def test_max_samples_never_opens_the_later_shards(tmp_path):
     save(tmp_path / "set" / "train-00000-of-00002.parquet", ROWS[:1] * 2000)
     (tmp_path / "set" / "train-00001-of-00002.parquet").write_text("broken")

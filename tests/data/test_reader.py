@@ -40,6 +40,8 @@ SAVED_AS = {
     "array.jsonl": json.dumps(ROWS),
     "array.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "wrapped_pretty.json": json.dumps({"about": {"data": [{}]}, "Data": ROWS, "n": 2}, indent=1).encode("utf-16"),
     "packed.JSONL.GZ": gzip.compress(LINES.encode("utf-8-sig"), mtime=0),
     "packed.json.gz": gzip.compress(json.dumps(ROWS).encode(), mtime=0),
 }
@@ -59,11 +61,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
         (b'[\n{"text": "a"},\n{"text": "\xff"}]', "line 3: the text is not valid UTF-8"),
         ('[\n{"text": "a"},\n{"text":\n oops}]', "line 4: not valid JSON"),
         ('[\n{"text": "a"},\n', "line 3: the file ends before"),
+        ('{"v": 1,\n"data": [\n{"text": "a"},\n{"txt": "b"}]}', "line 4: expected the keys"),
+        ('{"data": [\n{"text": "a"},\n', "line 3: the file ends before"),
         ('{"text": "\\ud83d"}', "line 1: .* half of a character"),
         ('{"text": "a", "Text": "b"}', "line 1: .* appears twice"),
         ('{"text": ' + "[" * 50_000, "line 1: .* nested too deeply"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_broken_file_is_reported_by_line(tmp_path, content, message):
     with pytest.raises(UserError, match=f"data.jsonl, {message}"):
@@ -87,6 +91,25 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, form):
     monkeypatch.setattr(jsonfile, "MAX_ROW_CHARS", 100)
     with pytest.raises(UserError, match="line 2: the row is longer than the limit"):
         read(tmp_path, form.format(json.dumps({"text": "x" * 500})))
+
+
+def test_a_wrapper_may_be_longer_than_a_row_and_its_other_keys_are_named(monkeypatch):
+    monkeypatch.setattr(jsonfile, "MAX_ROW_CHARS", 100)
+    content, notes = json.dumps({"version": 2, "data": ROWS * 3000, "test": ROWS[:1], "empty": ""}).encode(), []
+    rows = jsonfile.json_rows(io.BufferedReader(io.BytesIO(content)), Path("x"), notes.append)
+    assert [row.value for row in rows] == ROWS * 3000
+    assert notes == ["not using the field(s) version, test, outside the rows"]
+
+
+@pytest.mark.parametrize("ending", ["", "} {}", ', "a": }'])
+def test_a_wrapper_that_ends_badly_is_refused(tmp_path, ending):
+    with pytest.raises(UserError, match=r"what follows the rows|line 1"):
+        read(tmp_path, '{"data": [{"text": "a"}]' + ending)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_row_with_a_data_key_is_not_a_wrapper(tmp_path, copies):
+    assert read(tmp_path, (json.dumps({"data": ROWS, "text": "own"}) + "\n") * copies) == [Document("own")] * copies
 
 
 @given(st.lists(st.fixed_dictionaries({"text": st.text()})), st.integers(1, 30), st.sampled_from([None, 1]))
@@ -164,7 +187,10 @@ def test_a_number_stays_as_it_was_typed(tmp_path):
         ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "multiple-choice"),
         ({"question": "Q", "answer": "42", "response": "It is 42"}, 'both "answer" and "response"'),
         ({"instruction": "Q", "instances": []}, "instances"),
-        ({"messages": [QUESTION, ANSWER | {"weight": 0}]}, "not to be learned"),
+        ({"messages": [QUESTION, ANSWER | {"loss": "maybe"}]}, "must be true, false, 1 or 0"),
+        ({"question": "Q", "answer": ["x", "y"]}, '"answer" is a list'),
+        ({"prompt": [QUESTION], "completion": []}, '"completion" is a list'),
+        ({"chosen": [QUESTION, ANSWER | {"loss": False}], "rejected": [QUESTION, ANSWER]}, "marked as not"),
         ({"messages": [QUESTION, ANSWER], "label": False}, "unpaired"),
         ({"instruction": "Q", "output": None}, "This row has: instruction"),
         ({"instruction": "Q", "output": "A", "history": ["Q", "A"]}, "pairs"),

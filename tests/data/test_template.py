@@ -11,7 +11,7 @@ from tests.support import CHATS, SMOL, chat_rows, write_rows
 from xihe.base.errors import UserError
 from xihe.convert.tokenizer import from_transformers
 from xihe.data.messages import parse_chat
-from xihe.data.records import BadRow, Chat, Document, Turn
+from xihe.data.records import BadRow, Chat, Document, Pair, Turn
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import load_data
 from xihe.hf.models import load_tokenizer
@@ -66,6 +66,29 @@ def test_a_real_template_with_its_own_system_turn(smol):
     assert targets(smol, TURNS) == "A<|im_end|>\n龘🙂 ok <|im_end|>"
     prompt = smol.chat_prompt(TURNS[:-1])
     assert ids[: len(prompt)] == prompt
+
+
+@pytest.mark.parametrize(("marked", "wanted"), [(1, "\n龘🙂 ok </s>"), (3, "A</s>")])
+def test_a_marked_answer_is_context_in_the_same_text(marked, wanted):
+    tokenizer = home_made(LINES)
+    turns = tuple(turn._replace(context_only=at == marked) for at, turn in enumerate(TURNS))
+    assert targets(tokenizer, turns) == wanted
+    with_mark, without = tokenizer.encode_records([Chat(turns), Chat(TURNS)])
+    assert tokenizer.inner.decode(with_mark.ids) == tokenizer.inner.decode(without.ids)
+    assert with_mark.untrained_answers == 0  # the template is not to blame
+
+
+def test_a_marked_answer_changes_no_token_under_a_real_template(smol):
+    turns = (TURNS[0], TURNS[1]._replace(context_only=True), *TURNS[2:])
+    with_mark, without = smol.encode_records([Chat(turns), Chat(TURNS)])
+    assert with_mark.ids == without.ids and targets(smol, turns) == "\n龘🙂 ok <|im_end|>"
+
+
+def test_a_checked_record_is_not_rendered_again(monkeypatch):
+    tokenizer, pair = home_made(LINES), Pair(Chat(TURNS), Chat(TURNS[:2]))
+    wanted, checked = list(tokenizer.encode_records(pair.parts)), tokenizer.check(pair)
+    monkeypatch.delattr("xihe.data.template.ChatTemplate.apply")
+    assert list(tokenizer.encode_records(checked.parts)) == wanted
 
 
 def test_a_token_across_the_end_of_the_header_is_split_as_in_chat():

@@ -66,6 +66,24 @@ LAYOUTS = {
             {"from": "gpt", "value": "<think>\nBelow zero.\n</think>\n\n冷。"},
         ],
     },
+    "ms-swift": {
+        "tools": json.dumps([TOOL]),
+        "messages": [
+            ASK,
+            {"role": "tool_call", "content": json.dumps(CALL)},
+            {"role": "tool_response", "content": RESULT},
+            THOUGHT_OUT,
+        ],
+    },
+    "tools on the system turn": {
+        "conversations": [
+            {"role": "system", "content": "", "tools": json.dumps([TOOL])},
+            ASK,
+            {"role": "assistant", "tool_calls": json.dumps([{"name": CALL["name"], "args": CALL["arguments"]}])},
+            {"role": "tool", "content": RESULT},
+            THOUGHT_OUT,
+        ],
+    },
     "typed parts": {
         "tools": json.dumps([{"type": "function", "function": TOOL}]),
         "messages": [

@@ -2,6 +2,8 @@
 
 import csv
 import json
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,11 @@ import pytest
 from tests.support import random_model, save_model, write_rows
 from xihe.base.errors import UserError
 from xihe.convert.folder import export
-from xihe.evaluation.choices import Choices
+from xihe.data.layouts import parse_record
+from xihe.data.reader import read_records
+from xihe.data.records import BadRow
+from xihe.evaluation.choices import Choices, holds_choices
+from xihe.evaluation.questions import parse_question
 from xihe.evaluation.task import chance_scores
 
 HEADER = ",Question,A,B,C,D,Answer\n"
@@ -84,6 +90,111 @@ def test_accuracy_and_log_likelihoods_equal_lm_evals(
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert (found["accuracy"], found["accuracy_norm"]) == (results["acc,none"], results["acc_norm,none"])
     assert found["chance"] == 1 / len(theirs[0]) and found["tokens"] >= found["samples"] == len(theirs)
+
+
+WORDS = ["Wind", "The moon ", "a lot of rain", "4"]
+BENCHMARKS = {
+    "mmlu_high_school_us_history": [
+        {
+            "question": f" What causes {n} tides?\n",
+            "subject": "high_school_us_history",
+            "choices": WORDS,
+            "answer": n % 4,
+        }
+        for n in range(8)
+    ],
+    "arc_easy": [
+        {"id": f"x{n}", "question": f"What causes {n} tides?", "answerKey": labels[n % 3]}
+        | {"choices": {"text": [*WORDS, "Fish"][: len(labels)], "label": list(labels)}}
+        for n, labels in enumerate(["ABCD", "1234", "ABC", "ABCDE"] * 2)
+    ],
+    "hellaswag": [
+        {"activity_label": "Tea", "ctx_a": start, "ctx_b": rest, "ctx": f"{start} {rest}".strip(), "label": str(n % 4)}
+        | {"endings": ["boils it.", "[substeps] Eat it. [title] Rest.", ", flies.", "melts  slowly."]}
+        for n, (start, rest) in enumerate(
+            [
+                ("A man fills a kettle.", "he"),
+                ("[header] How to brew [title] Boil water. [step]", ""),
+                ("Go.", "the TV"),
+            ]
+            * 2
+        )
+    ],
+}
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_benchmarks_layout_scores_as_under_lm_evals_own_task(folder, tmp_path, evaluate, monkeypatch, name):
+    """Only the rows are ours, and the token that opens a document."""
+    import datasets
+    import lm_eval
+    from lm_eval.api.task import ConfigurableTask
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    ours, compute = [], Choices.log_likelihoods
+    monkeypatch.setattr(Choices, "log_likelihoods", lambda *given: ours.extend(compute(*given)) or ours)
+    found = evaluate(folder, write_rows(tmp_path / "rows.jsonl", BENCHMARKS[name]))
+
+    place = {"arc_easy": "arc", "hellaswag": "hellaswag"}.get(name, "mmlu/default")
+    task = load_yaml(Path(lm_eval.__file__).parent / "tasks" / place / f"{name}.yaml")
+    rows = datasets.Dataset.from_list(BENCHMARKS[name])
+    task["custom_dataset"] = lambda **_: dict.fromkeys(("train", "dev", "validation", "test"), rows)
+    task["description"] = "<|endoftext|>" + task.get("description", "")
+    model = HFLM(str(folder / "HF"), device="cpu", dtype="float32", batch_size=8)
+    theirs = lm_eval.evaluate(model, {"tasks": {name: ConfigurableTask(config=task)}}, bootstrap_iters=0)
+    samples = sorted(theirs["samples"][name], key=lambda sample: sample["doc_id"])
+    for options, sample in zip(ours, samples, strict=True):
+        np.testing.assert_allclose(options, [value for value, _ in sample["filtered_resps"]], atol=1e-3)
+    results = theirs["results"][name]
+    assert found["accuracy"] == results["acc,none"]
+    assert found["accuracy_norm"] == results.get("acc_norm,none", results["acc,none"])  # letters are equally long
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "question,option_a,option_b,option_c,answer\nQ,x,y,z,B"),
+        ("a.csv", "Question;Option (A);Option (B);Option (C);Option (D);Correct\nQ;x;y;z;;(b)"),
+        ("a.csv", "题目,选项A,选项B,选项C,正确答案\nQ,x,y,z,Ｂ"),
+        ("a.csv", "问题,A,B,C,答案\nQ,x,y,z,B"),
+        ("a.csv", "question,choice1,choice2,choice3,answer\nQ,x,y,z,2"),
+        ("a.csv", 'question,options,answer\nQ,"[""x"", ""y"", ""z""]",y'),
+        ("a.json", '{"input": "Q", "A": "x", "B": "y", "C": "z", "target": "B"}'),
+        ("a.json", '{"question": "Q", "options": {"A": "x", "B": "y", "C": "z"}, "answer": "y"}'),
+        ("a.json", '{"data": [{"question": "Q", "options": ["x", "y", "z"], "answer": 1}]}'),
+    ],
+)
+def test_options_are_found_wherever_they_are_kept_and_never_make_a_chat(tmp_path, name, content):
+    (path := tmp_path / name).write_text(content, encoding="utf-8")
+    assert holds_choices(path)
+    assert list(read_records(path, partial(parse_question, style="auto"))) == [("Q", "Q\nAnswer:", ["x", "y", "z"], 1)]
+    with pytest.raises(UserError, match="multiple-choice"):
+        list(read_records(path, parse_record))
+
+
+def test_the_original_arc_layout_and_a_passage():
+    options = [{"text": "x", "label": "A"}, {"text": "y", "label": "B"}]
+    row = {"question": {"stem": "Q", "choices": options}, "answerKey": "B"}
+    assert parse_question(row, "auto") == ("Q", "Question: Q\nAnswer:", ["x", "y"], 1)
+    row = {"passage": "P", "question": "Q", "a": "x", "b": "y", "answer": "A"}
+    assert parse_question(row, "letter") == ("Q", "P\nQ\nA. x\nB. y\nAnswer:", ["A", "B"], 0)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"options": ["1", "2", "3"], "answer": "2"}, "one option's text and another's label"),
+        ({"a": "an", "b": "a", "answer": "a"}, "one option's text and another's label"),
+        ({"choices": ["1", "2"], "answer": 2}, "must be one of 0, 1"),
+        ({"a": "x", "b": "y", "answer": 1}, "must be one of A, B"),
+        ({"a": "x", "b": "y", "answer": "AB"}, "must be one of A, B"),
+        ({"options": "A. x B. y", "answer": "A"}, "must list 2 to 26 options"),
+    ],
+)
+def test_a_right_option_that_could_be_misread_is_refused(row, message):
+    with pytest.raises(BadRow, match=message):
+        parse_question({"question": "Q"} | row, "auto")
 
 
 def test_the_interval_is_wilsons():

@@ -85,3 +85,15 @@ def test_max_samples_draws_from_the_whole_file_by_the_seed(tuned, tmp_path):
         return [int(row["prompt"]) for row in scores["results"][1]["answers"]]
 
     assert drawn() == drawn() != drawn(seed=1) and max(drawn()) > 50
+
+
+def test_any_of_a_rows_answers_is_right(tuned, tmp_path, evaluate):
+    rows = [
+        {"question": "Capital of France?", "answers": {"text": ["the city of Paris", last]}}
+        for last in ("Paris", "Rome")
+    ]
+    found = evaluate(tuned.save_dir, "--prompts", write_rows(tmp_path / "squad.jsonl", rows))
+    assert [(one["reference"], one["right"]) for one in found["answers"]] == [
+        ("Paris", True),
+        ("the city of Paris", False),
+    ]

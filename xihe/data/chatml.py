@@ -46,7 +46,8 @@ def as_plain_turns(chat: Chat, tools: bool = True, reasoning: bool = True) -> Ch
             continue
         for turn in run:
             text = answer_text(turn.reasoning * reasoning, turn.content, turn.calls * tools)
-            turns.append(Turn(turn.role, text, turn.reasoning * (not reasoning), turn.calls * (not tools)))
+            thought, calls = turn.reasoning * (not reasoning), turn.calls * (not tools)
+            turns.append(Turn(turn.role, text, thought, calls, turn.context_only))
     if tools and chat.tools:
         system = turns.pop(0).content if turns[0].role == "system" else ""
         turns.insert(0, Turn("system", with_tools(system, chat.tools)))
@@ -55,12 +56,12 @@ def as_plain_turns(chat: Chat, tools: bool = True, reasoning: bool = True) -> Ch
 
 def pieces(chat: Chat) -> Iterator[tuple[str | Control, bool]]:
     """Each segment of a chat, and whether it is a target. The loss mask comes from here, not from a search."""
-    for role, content, *_ in as_plain_turns(chat).turns:
+    for turn in as_plain_turns(chat).turns:
         yield Control.TURN_START, False
-        if role == "assistant":  # header and answer apart, as in chat, where the header ends the prompt
+        if turn.role == "assistant":  # header and answer apart, as in chat, where the header ends the prompt
             yield ANSWER_HEADER, False
-            yield content, True
+            yield turn.content, turn.is_target
         else:
-            yield f"{role}\n{content}", False
-        yield Control.TURN_END, role == "assistant"
+            yield f"{turn.role}\n{turn.content}", False
+        yield Control.TURN_END, turn.is_target
         yield "\n", False

@@ -9,19 +9,20 @@ from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.data.formats import UnknownColumns, find_layout, read_rows
 from xihe.data.messages import are_messages
+from xihe.data.nested import has_spans, span_answer
 from xihe.data.records import EmptyText
-from xihe.data.values import as_json_text, as_text, named
+from xihe.data.values import Tracked, as_json_text, as_text, named
 
 
 def field_names(typed: str) -> tuple[str, ...]:
     return tuple(filter(None, (name.strip(" :：").lower() for name in typed.replace("，", ",").split(","))))
 
 
-def field_value(row: dict[str, Any], names: Sequence[str]) -> Any:
+def field_value(row: Tracked, names: Sequence[str]) -> Any:
     """The named fields, one on each line. Messages stay messages, and any other object or list becomes JSON text."""
     texts = []
     for name in names:
-        value = row.get(name, "")
+        value = span_answer(row) if name == "answers" and has_spans(row) else row.get(name, "")
         if not isinstance(value, list | dict):
             texts.append(as_text(value, name))
         elif len(names) == 1 and are_messages(value):
@@ -54,8 +55,6 @@ class Fields:
             for path, found in keys.items():
                 if not found:
                     log(f"{path} lacks one of the fields {', '.join(self.columns)}, and is read by its own layout")
-                elif unused := sorted(found - set(self.columns)):
-                    log(f"{path}: not using the field(s) {', '.join(unused)}")
             return
         try:
             first = next(read_rows(files[0], self.columns), None)
@@ -64,14 +63,14 @@ class Fields:
         real = ", ".join(first.value) if first and isinstance(first.value, dict) else "none"
         raise UserError(f"no data file has the fields {', '.join(self.columns)}. Those of {files[0]} are: {real}")
 
-    def apply(self, value: Any) -> dict[str, Any]:
+    def apply(self, value: Any) -> Tracked:
         """The row as a question and an answer. Other columns are not used, whatever they are called."""
         row = named(value)
         parts = {"question": self.question, "answer": self.answer}
         mapped = {key: field_value(row, names) for key, names in parts.items() if names}
         if empty := next((key for key, value in mapped.items() if not value), None):
             raise EmptyText(f"the {empty} ({', '.join(parts[empty])}) is empty or missing")
-        return mapped
+        return row.nested(mapped, "")
 
 
 NO_FIELDS = Fields()

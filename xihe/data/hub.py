@@ -7,7 +7,7 @@ from typing import Any
 
 from xihe.base.errors import UserError
 from xihe.data.formats import format_of, read_rows
-from xihe.data.reader import RecordT, Skipped, parse_rows
+from xihe.data.reader import RecordT, Skipped, logged, parse_rows
 from xihe.data.records import Row
 
 ROWS_THAT_SHOW_THE_FIELDS = 1000  # in JSON, a row may leave out a field that it does not need
@@ -15,6 +15,10 @@ ROWS_THAT_SHOW_THE_FIELDS = 1000  # in JSON, a row may leave out a field that it
 
 def _is_local(file: str) -> bool:
     return Path(file).is_file()
+
+
+def _local_rows(path: Path, fields: Sequence[str]) -> Iterator[Row]:
+    return read_rows(path, fields, logged(path))
 
 
 def _streamed(name: str, config: str | None, split: str, fields: Sequence[str]) -> Iterator[tuple[Path, Iterator[Row]]]:
@@ -27,7 +31,7 @@ def _streamed(name: str, config: str | None, split: str, fields: Sequence[str]) 
             raise UserError(f"{name} has no split {split!r}. Choose with --split: {', '.join(map(str, splits))}")
         if builder.name in ("json", "csv") and all(map(_is_local, splits[split])):
             # Its own readers guess types, and so turn 007 into 7, NA into nothing and 2020-01-01 into a timestamp.
-            yield from ((Path(file), read_rows(Path(file), fields)) for file in splits[split])
+            yield from ((Path(file), _local_rows(Path(file), fields)) for file in splits[split])
             return
         settings = {}
         if builder.name == "csv":
@@ -79,9 +83,9 @@ def dataset_records(
     if not Path(name).exists() and (name.startswith((".", "/", "~")) or format_of(Path(name))):
         raise UserError(f"{name}: no such file or folder (looked from {Path.cwd()})")
     parts = (
-        [(Path(name), read_rows(Path(name), fields))]
+        [(Path(name), _local_rows(Path(name), fields))]
         if Path(name).is_file()
         else _streamed(name, config, split, fields)
     )
     for path, rows in parts:
-        yield from parse_rows(path, _require_fields(fields, path, rows), parse, skipped)
+        yield from parse_rows(path, _require_fields(fields, path, rows), parse, skipped, logged(path))

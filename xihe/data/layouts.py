@@ -1,17 +1,15 @@
-"""The layouts that data sets come in, all turned into a Document, a Chat or a Pair."""
+"""The layouts that data sets come in, all turned into a Document, a Chat or a Pair. The table is LAYOUTS."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, NoReturn
 
-from xihe.data.messages import build_chat, is_message, read_messages, reasoning_of
+from xihe.data import keys
+from xihe.data.choices import is_multiple_choice
+from xihe.data.messages import are_messages, are_parts, build_chat, read_messages, read_transcript, reasoning_of
+from xihe.data.nested import has_spans, span_answer
 from xihe.data.records import BadRow, Chat, Document, Pair, Record, Role, Turn
-from xihe.data.values import as_json, as_json_text, as_text, named
+from xihe.data.values import Tracked, as_json, as_json_text, as_text, holds_data, named
 
-_LISTS = ("conversations", "messages", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question", "questions", "query", "q", "问题", "标准问题", "问")
-_CONTEXTS = ("input", "context")  # follow the question on a new line, or are the question if there is none
-_ANSWERS = ("output", "completion", "answer", "answers", "response", "a", "答案", "标准答案", "回答", "答")
-_SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 EXPECTED = (
     "text; messages; question and answer (问题, 答案); instruction and output; prompt and completion; "
     "or chosen and rejected"
@@ -19,49 +17,81 @@ EXPECTED = (
 RENAME = "Name other fields with --question_fields and --answer_field, or convert the file with prepare_hf.py"
 
 
-def is_layout(names: Collection[str]) -> bool:
-    """Whether a table with these lower-case column names can be read."""
-    has_question, has_answer = (any(key in names for key in keys) for keys in ((*_QUESTIONS, "input"), _ANSWERS))
-    return (has_question and has_answer) or any(key in names for key in ("text", "chosen", *_LISTS))
+# The parts of a row
 
 
-def split_row(row: Any) -> list[Any]:
-    """Self-Instruct gives one instruction with several `instances`, each of which is a chat."""
-    if not isinstance(row, dict) or "instances" not in (fields := named(row)):
-        return [row]
-    if not isinstance(instances := fields.pop("instances"), list) or not instances:
-        raise BadRow('"instances" must be a list of objects, each with an "output"')
-    return [fields | named(instance, "an instance") for instance in instances]
-
-
-def parse_record(value: Any) -> Record:
-    row = named(value)
-    if any(key in row for keys in _SIDES for key in keys) or isinstance(row.get("output"), list):
-        return _pair(row)
-    if "text" not in row and (row.get("label") is False or row.keys() >= {"label", "completion"}):
-        raise BadRow('this is unpaired preference data (an answer and a "label", as for KTO), not a chat or a pair')
-    if key := next((key for key in _LISTS if key in row), None):
-        messages = read_messages(row[key], key)
-        if answer_key := messages and messages[-1].role == "user" and _one_of(row, _ANSWERS):
-            messages += _answer(row, answer_key)
-        return _answered(build_chat(row, messages))
-    asks = any(key in row for key in (*_QUESTIONS, "input"))
-    if asks and (row.get("choices") or row.get("options") or row.keys() >= {"a", "b"}):
-        raise BadRow("this is a multiple-choice question, whose options would be lost. Join them with prepare_hf.py")
-    if answer_key := asks and _one_of(row, _ANSWERS):
-        return _answered(build_chat(row, [*_question(row), *_answer(row, answer_key)]))
-    if "text" in row:
-        source = row.get("source")
-        return Document(as_text(row["text"], "text"), source if isinstance(source, str) else "")
-    raise BadRow(f"expected the keys {EXPECTED}. This row has: {', '.join(list(row)[:10]) or 'none'}. {RENAME}")
-
-
-def _one_of(row: dict[str, Any], keys: Collection[str]) -> str | None:
-    present = [key for key in keys if key in row]
+def _one_of(row: Tracked, names: Collection[str]) -> str | None:
+    present = [key for key in names if key in row]
     filled = [key for key in present if row[key] != ""]
     if rival := next((key for key in filled if row[key] != row[filled[0]]), None):
         raise BadRow(f'the row has both "{filled[0]}" and "{rival}". Choose with --question_fields and --answer_field')
     return next(iter(filled or present), None)
+
+
+def _is_data_list(value: Any) -> bool:
+    """Objects that are not messages, as the answer to an extraction task is."""
+    are_objects = isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    return are_objects and not are_messages(value) and not are_parts(value)
+
+
+def _as_answer(value: Any, key: str, row: Tracked) -> list[Turn]:
+    """Text, a message, or a list of messages. Any other object stands for its JSON text."""
+    if isinstance(value, dict) and not are_messages(value):
+        return [Turn("assistant", as_json_text(value, key))]
+    if isinstance(value, list | dict):
+        return read_messages(value if isinstance(value, list) else [value], key, row)
+    return [Turn("assistant", as_text(value, key))]
+
+
+def _answer(row: Tracked) -> list[Turn]:
+    """Empty if the row has none."""
+    if not (key := _one_of(row, keys.ANSWERS)):
+        return []
+    value = span_answer(row) if key == "answers" and has_spans(row) else row[key]
+    if are_messages(value):
+        return _as_answer(value, key, row)
+    if isinstance(value, list):
+        if not _is_data_list(value) or key in ("answers", "completion"):  # which list alternatives, and messages
+            raise BadRow(f'"{key}" is a list. Give one answer, or name it with --answer_field to take its JSON text')
+        value = as_json_text(value, key)
+    return [_as_answer(value, key, row)[0]._replace(reasoning=reasoning_of(row).strip())]
+
+
+def _question(row: Tracked) -> list[Turn]:
+    """The row's question and earlier turns. An input and a passage follow the question on new lines."""
+    key = _one_of(row, keys.QUESTIONS)
+    if key and isinstance(row[key], list):
+        return read_messages(row[key], key, row)
+    history = row.get("history") or []
+    history = as_json(history, "history") if isinstance(history, str) else history
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow('"history" must be a list of [question, answer] pairs')
+    roles: tuple[Role, Role] = ("user", "assistant")
+    earlier = [Turn(role, as_text(text, "history")) for pair in history for role, text in zip(roles, pair, strict=True)]
+    parts = [as_text(row[name], name) for name in (key, "input", *keys.PASSAGES) if name and name in row]
+    text = "\n".join(part for part in parts if part.strip())
+    if (spoken := read_transcript(text))[-1:] == [Turn("assistant", "")]:  # it ends by asking for the answer
+        return earlier + spoken[:-1]
+    return [*earlier, Turn("user", text)] if parts else []
+
+
+# Documents and chats
+
+
+def _document(row: Tracked) -> Document:
+    return Document(as_text(row["text"], "text"), row["source"] if isinstance(row.peek("source"), str) else "")
+
+
+def _question_and_answer(row: Tracked) -> Chat:
+    return _answered(build_chat(row, [*_question(row), *_answer(row)]))
+
+
+def _listed_chat(row: Tracked) -> Chat:
+    """The last answer may stand beside the list."""
+    messages = read_messages(row.first(keys.LISTS), row.key_among(keys.LISTS) or "", row)
+    if messages and messages[-1].role == "user":
+        messages += _answer(row)
+    return _answered(build_chat(row, messages))
 
 
 def _answered(chat: Chat) -> Chat:
@@ -70,81 +100,116 @@ def _answered(chat: Chat) -> Chat:
     return chat
 
 
-def _as_messages(value: Any, key: str, role: Role) -> list[Turn]:
-    """Text, a message, or a list of messages. Any other object stands for its JSON text."""
-    if isinstance(value, dict) and not is_message(value):
-        return [Turn(role, as_json_text(value, key))]
-    if isinstance(value, list | dict):
-        return read_messages(value if isinstance(value, list) else [value], key)
-    return [Turn(role, as_text(value, key))]
+# Preference pairs
 
 
-def _answer(row: dict[str, Any], key: str) -> list[Turn]:
-    if isinstance(row[key], str) and row[key].strip():
-        return [Turn("assistant", as_text(row[key], key), reasoning_of(row).strip())]
-    return _as_messages(row[key], key, "assistant")
+def _two_sides(row: Tracked) -> Pair:
+    given = {key: row.get(key) for key in (row.key_among(side) or side[0] for side in (keys.CHOSEN, keys.REJECTED))}
+    spoken = [read_transcript(as_text(value, key)) if isinstance(value, str) else [] for key, value in given.items()]
+    return _pair(row, spoken if all(spoken) else [_as_answer(value, key, row) for key, value in given.items()])
 
 
-def _question(row: dict[str, Any]) -> list[Turn]:
-    """The row's question and earlier turns, as messages. Empty if it has none."""
-    key = _one_of(row, _QUESTIONS)
-    if key and isinstance(row[key], list):
-        return read_messages(row[key], key)
-    history = (
-        as_json(row["history"], "history") if isinstance(row.get("history") or [], str) else row.get("history") or []
-    )
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadRow('"history" must be a list of [question, answer] pairs')
-    roles: tuple[Role, Role] = ("user", "assistant")
-    earlier = [Turn(role, as_text(text, "history")) for pair in history for role, text in zip(roles, pair, strict=True)]
-    parts = [as_text(row[name], name) for name in (key, *_CONTEXTS) if name and name in row]
-    return [*earlier, Turn("user", "\n".join(part for part in parts if part.strip()))] if parts else []
+def _is_ranked(row: Tracked) -> bool:
+    return isinstance(output := row.peek("output"), list) and not _is_data_list(output)
 
 
-def _pair(row: dict[str, Any]) -> Pair:
-    if keys := next((keys for keys in _SIDES if any(key in row for key in keys)), None):
-        sides = [_as_messages(row.get(key), key, "assistant") for key in keys]
-    elif len(ranked := row["output"]) >= 2:  # best first
-        sides = [_as_messages(answer, "output", "assistant") for answer in (ranked[0], ranked[-1])]
-    else:
+def _ranked_answers(row: Tracked) -> Pair:
+    if len(ranked := row["output"]) < 2:
         raise BadRow('"output" must be text, or a list of two or more answers with the best first')
-    if isinstance(row.get("input"), dict):  # OpenAI keeps the messages and tools in there
-        row = named(row["input"])
+    row["output between the best and the worst"] = ranked[1:-1]  # nothing takes it, so the reader names it
+    return _pair(row, [_as_answer(answer, "output", row) for answer in (ranked[0], ranked[-1])])
 
-    are_whole_chats = all(side and side[0].role in ("system", "user") for side in sides)
-    if are_whole_chats and not isinstance(row.get("prompt"), list):  # some sets repeat the question beside them
+
+def _has_rejected_answer(row: Tracked) -> bool:
+    return any(holds_data(row.peek(key)) for key in keys.REJECTED_BESIDE_A_CHAT)
+
+
+def _chat_and_rejected_answer(row: Tracked) -> Pair:
+    """As in ms-swift: the chat's own last answer is the chosen one."""
+    chosen = _listed_chat(row) if row.key_among(keys.LISTS) else _question_and_answer(row)
+    key = _one_of(row, keys.REJECTED_BESIDE_A_CHAT) or ""
+    worse = _as_answer(row[key], key, row)
+    return _checked(chosen, build_chat(row, worse if _is_whole_chat(worse) else [*chosen.turns[:-1], *worse]))
+
+
+def _is_whole_chat(turns: list[Turn]) -> bool:
+    return bool(turns) and turns[0].role in ("system", "user")
+
+
+def _pair(row: Tracked, sides: list[list[Turn]]) -> Pair:
+    """Each side is a whole chat, or what follows the row's question."""
+    if isinstance(row.peek("input"), dict):  # OpenAI keeps the messages and tools in there
+        row = row.nested(row["input"], "input")
+    if all(map(_is_whole_chat, sides)) and not isinstance(row.peek("prompt"), list):  # a question is only a repeat
         shared = []
+    elif "prompt" not in row and (key := row.key_among(keys.LISTS)):
+        shared = read_messages(row[key], key, row)
     else:
-        listed = next((key for key in _LISTS if key in row and "prompt" not in row), None)
-        shared = read_messages(row[listed], listed) if listed else _question(row)
-    chosen, rejected = (build_chat(row, side if side[: len(shared)] == shared else shared + side) for side in sides)
+        shared = _question(row)
+    return _checked(*(build_chat(row, side if side[: len(shared)] == shared else shared + side) for side in sides))
+
+
+def _checked(chosen: Chat, rejected: Chat) -> Pair:
     endings = {tuple(turn.role for turn in chat.turns[-2:]) for chat in (chosen, rejected)}
     if endings - {("user", "assistant"), ("tool", "assistant")}:
         raise BadRow("each side of a pair must end with a question and its answer")
     if chosen.turns[:-1] != rejected.turns[:-1]:
         raise BadRow("the two sides differ before their last answer, so they do not answer the same question")
+    if chosen.turns[-1].context_only or rejected.turns[-1].context_only:
+        raise BadRow("a pair is trained on its last answers, but one of them is marked as not to be trained on")
     return Pair(chosen, rejected)
 
 
-PROMPT_LAYOUTS = [("prompt",), ("question",), ("instruction",), ("query",), ("问题",)]
+# Rows that would teach the wrong thing as chats
 
 
-class Prompt(NamedTuple):
-    chat: Chat  # up to its last answer
-    answer: Turn | None = None  # that answer, if the row has one
+def _is_unpaired(row: Tracked) -> bool:
+    return "text" not in row and (row.peek("label") is False or "completion" in row)
 
 
-def parse_prompts(value: Any, by_line: bool) -> list[Prompt]:
-    """A chat or a pair, whose last answer may be missing. Or a text, or each of its lines."""
-    try:
-        record, has_answer = parse_record(value), True
-    except BadRow as error:
-        try:
-            record, has_answer = parse_record(named(value) | {"answer": "to come"}), False
-        except BadRow:
-            raise error from None
-    if isinstance(record, Document):
-        texts = map(str.strip, record.text.splitlines()) if by_line else [record.text]
-        return [Prompt(Chat((Turn("user", text),))) for text in texts if text.strip()]
-    chat, answer = record.parts[0].split_last_answer()
-    return [Prompt(chat, answer if has_answer else None)]
+def _refuse_unpaired(row: Tracked) -> NoReturn:
+    raise BadRow('this is unpaired preference data (an answer and a "label", as for KTO), not a chat or a pair')
+
+
+def _refuse_choices(row: Tracked) -> NoReturn:
+    raise BadRow(
+        "this is a multiple-choice question, whose options would be lost. eval_model.py scores such a file in "
+        "--data_path. For a chat, name the question and its options with --question_fields, and give --answer_field"
+    )
+
+
+class Layout(NamedTuple):
+    needs: list[tuple[str, ...]]  # a row must have one key of each group
+    read: Callable[[Tracked], Record]
+    when: Callable[[Tracked], bool] = lambda _: True  # where the keys alone do not tell
+
+    def fits(self, row: Tracked) -> bool:
+        return not any(map(row.keys().isdisjoint, self.needs)) and self.when(row)
+
+
+# The first that fits a row reads it. Whatever `read` does not take from the row is named by the reader.
+LAYOUTS = [
+    Layout([keys.CHOSEN], _two_sides),
+    Layout([keys.REJECTED_BESIDE_A_CHAT, keys.LISTS + keys.ANSWERS], _chat_and_rejected_answer, _has_rejected_answer),
+    Layout([("rejected", "non_preferred_output"), keys.LISTS + keys.ASKS], _two_sides),  # to say what is missing
+    Layout([("output",)], _ranked_answers, _is_ranked),
+    Layout([("label",)], _refuse_unpaired, _is_unpaired),
+    Layout([keys.LISTS], _listed_chat),
+    Layout([keys.STEMS], _refuse_choices, is_multiple_choice),
+    Layout([keys.ASKS, keys.ANSWERS], _question_and_answer),
+    Layout([("text",)], _document),
+]
+
+
+def is_layout(names: Collection[str]) -> bool:
+    """Whether these lower-case column names are the header of a table that can be read."""
+    row = named(dict.fromkeys(names, "some text"))
+    return any(layout.fits(row) for layout in LAYOUTS)
+
+
+def parse_record(value: Any) -> Record:
+    row = named(value)
+    for layout in LAYOUTS:
+        if layout.fits(row):
+            return layout.read(row)
+    raise BadRow(f"expected the keys {EXPECTED}. This row has: {', '.join(list(row)[:10]) or 'none'}. {RENAME}")

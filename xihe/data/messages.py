@@ -1,28 +1,30 @@
 """A list of messages, in any of the common forms, as a Chat."""
 
 import json
+import re
 from itertools import pairwise
 from typing import Any
 
+from xihe.data import keys
 from xihe.data.records import BadRow, Chat, EmptyText, Role, Turn
-from xihe.data.values import as_json, as_text, named
+from xihe.data.values import Number, Tracked, as_json, as_text, holds_data, named
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response"), "tool"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_MEDIA = ("images", "image", "videos", "audios")
+_YES_OR_NO = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
 
 
 def is_message(value: Any) -> bool:
     """Whether an object is a turn of a chat, and not data that happens to have a key such as "from"."""
     fields = named(value)
-    role = str(fields.get("role", fields.get("from"))).strip().lower()
+    role = str(fields.first(keys.ROLE)).strip().lower()
     has_role = "role" in fields or role in _ROLES  # an unknown "role" is refused by name, not trained on as JSON
-    return has_role and any(key in fields for key in ("content", "value", "tool_calls", "function_call"))
+    return has_role and any(key in fields for key in (*keys.CONTENT, "tool_calls", "function_call"))
 
 
 def are_messages(value: Any) -> bool:
@@ -31,61 +33,87 @@ def are_messages(value: Any) -> bool:
         return isinstance(value, dict) and is_message(value)
     if not value or not all(isinstance(item, dict) for item in value):
         return False
-    return any(map(is_message, value)) or all(named(item).keys() in ({"content"}, {"value"}) for item in value)
+    return any(map(is_message, value)) or all(_is_bare(named(item)) for item in value)
+
+
+def _is_bare(message: Tracked) -> bool:
+    """A text with no role, which its place in the list then gives it."""
+    return message.keys() - keys.TRAINED in ({"content"}, {"value"})
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _calls(value: Any) -> list[dict[str, Any]]:
+def _calls(value: Any, message: Tracked) -> list[dict[str, Any]]:
     calls = []
     for entry in _as_list(as_json(value, "a tool call")):
-        call = named(named(entry, "a tool call").get("function", entry), "a tool call")
-        arguments = as_json(call.get("arguments") or call.get("parameters") or {}, "arguments")
-        if not isinstance(arguments, dict):
+        call = message.nested(named(entry, "a tool call").get("function", entry), "tool_calls", "a tool call")
+        call.taken |= {"id", "type"}  # an API's bookkeeping
+        given = next((call[key] for key in ("arguments", "parameters", "args", "input") if call.get(key)), {})
+        if not isinstance(arguments := as_json(given, "arguments"), dict):
             raise BadRow('a tool call\'s "arguments" must be a JSON object')
         calls.append({"name": as_text(call.get("name"), "name"), "arguments": arguments})
     return calls
 
 
-def reasoning_of(fields: dict[str, Any]) -> str:
-    return next((as_text(fields[key], key) for key in _REASONING if fields.get(key)), "")
+def reasoning_of(fields: Tracked) -> str:
+    """A flag or a score under such a name, as in "thinking": true, is not reasoning."""
+    for key in keys.REASONING:
+        if isinstance(value := fields.peek(key), str | BadRow) and not isinstance(value, Number) and holds_data(value):
+            return as_text(fields[key], key)
+    return ""
 
 
-def _message(role_name: str, fields: dict[str, Any]) -> Turn:
-    role = _ROLES.get(role_name.strip().lower())
+def _is_marked_as_context(fields: Tracked, role: Role) -> bool:
+    """A mark that cannot be followed, such as a weight of 0.5 or a question to train on, stays an unused key."""
+    is_context = False
+    for key in fields.keys() & keys.TRAINED:
+        typed = str(fields.peek(key)).strip().lower() or "true"
+        try:
+            weight = _YES_OR_NO[typed] if typed in _YES_OR_NO else float(typed)
+        except ValueError:
+            raise BadRow(f'a turn\'s "{key}" must be true, false, 1 or 0, but is {typed:.40}') from None
+        if weight == 0 or (weight == 1 and role == "assistant"):
+            fields.taken.add(key)
+        is_context |= weight == 0
+    return is_context and role == "assistant"
+
+
+def _message(role_name: str, fields: Tracked, content: Any) -> Turn:
+    role = _ROLES.get(role_name)
     if role is None:
         raise BadRow(f"the role {role_name!r} is not supported. Roles are: {', '.join(_ROLES)}")
-    if str(fields.get("weight")) in ("0", "0.0"):
-        raise BadRow('the answer is marked as not to be learned ("weight": 0)')
-    content = fields.get("content", fields.get("value", ""))
-    if role_name.strip().lower() == "function_call":
+    if role_name in ("function_call", "tool_call"):
         content = [{"type": "tool_call", "value": content}]
-    elif role == "tool" and not isinstance(content, str) and not _are_parts(content):
+    elif role == "tool" and not isinstance(content, str) and not are_parts(content):
         content = json.dumps(as_json(content, "content"), ensure_ascii=False)  # a result given as data
 
-    texts, thoughts = [], [reasoning_of(fields)]
-    calls = [call for key in ("tool_calls", "function_call") if fields.get(key) for call in _calls(fields[key])]
-    for part in content if isinstance(content, list) else [{"text": as_text(content, "content")}]:
-        part = named(part, "a part of a message")
-        kind = part.get("type", "text")
-        value = next((part[key] for key in ("text", "value", "content", "thinking") if key in part), None)
+    texts, thoughts, marks = [], [reasoning_of(fields)], set()
+    calls = [call for key in ("tool_calls", "function_call") if fields.get(key) for call in _calls(fields[key], fields)]
+    if not isinstance(content, list):
+        texts, content = [as_text(content, "content")], []
+    for part in (fields.nested(part, "content", "a part of a message") for part in content):
+        kind, value = part.get("type", "text"), part.first(("text", "value", "content", "thinking"))
+        marks.add(_is_marked_as_context(part, role))
         if kind in ("text", "input_text", "output_text"):
             texts.append(as_text(value, "content"))
-        elif kind in _REASONING:
+        elif kind in keys.REASONING:
             thoughts.append(as_text(value, kind))
         elif kind == "tool_call":
-            calls += _calls(value)
+            calls += _calls(value, fields)
         else:
             raise BadRow(f"a message has a part of type {kind!r}, and the model reads only text")
     reasoning, text = "\n".join(filter(None, thoughts)), "\n".join(texts)
     if role != "assistant" and (calls or reasoning):
         raise BadRow(f"only the assistant can reason or call tools, but a {role} turn does")
-    return Turn(role, text, reasoning.strip(), tuple(calls))
+    context_only = _is_marked_as_context(fields, role) or marks == {True}
+    if any(marks) and not context_only:
+        raise BadRow("only a part of an answer is marked as not to be trained on. Mark all of it or none")
+    return Turn(role, text, reasoning.strip(), tuple(calls), context_only)
 
 
-def _are_parts(content: Any) -> bool:
+def are_parts(content: Any) -> bool:
     return (
         isinstance(content, list)
         and bool(content)
@@ -93,34 +121,67 @@ def _are_parts(content: Any) -> bool:
     )
 
 
-def read_messages(value: Any, key: str) -> list[Turn]:
+def read_messages(value: Any, key: str, row: Tracked) -> list[Turn]:
+    """`value` stands in `row` under `key`."""
     listed = as_json(value, key) if isinstance(value, str) else value
     if not isinstance(listed, list) or not all(isinstance(message, dict) for message in listed):
         raise BadRow(f'"{key}" must be a list of objects, such as {{"role": "user", "content": "..."}}')
-    messages = [named(message) for message in listed]
-    names = [message.get("role", message.get("from")) for message in messages]
+    messages = [row.nested(message, key) for message in listed]
+    names = [message.first(keys.ROLE) for message in messages]
     if all(name is None for name in names):
-        if others := {name for message in messages for name in message} - {"content", "value"}:
+        if all(one.key_among(keys.USER_SAYS) for one in messages):
+            return [turn for one in messages for turn in _exchange(one)]
+        if others := {name for message in messages for name in message} - {*keys.CONTENT, *keys.TRAINED}:
             raise BadRow(f'turns have no "role" or "from", but have: {", ".join(sorted(others))}')
         if len(messages) % 2:  # a leading system turn would swap every question with its answer
             raise BadRow(f'{len(messages)} turns without roles cannot be question-answer pairs. Give each a "role"')
         names = ["user", "assistant"] * (len(messages) // 2)
-    return [_message(as_text(name, "role"), message) for name, message in zip(names, messages, strict=True)]
+    turns: list[Turn] = []
+    for typed, message in zip(names, messages, strict=True):
+        name = as_text(typed, "role").strip().lower()
+        turn = _message(name, message, message.first(keys.CONTENT, ""))
+        # ms-swift gives each call a turn of its own, though the model says them all, and any text before, in one go.
+        if name == "tool_call" and turns and turns[-1].role == "assistant" and turns[-1].is_target == turn.is_target:
+            turns[-1] = turns[-1]._replace(calls=turns[-1].calls + turn.calls)
+        else:
+            turns.append(turn)
+    return turns
 
 
-def _tools(row: dict[str, Any]) -> list[dict[str, Any]]:
-    given = next((as_json(row[key], key) for key in ("tools", "functions") if row.get(key)), None) or []
-    tools = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in _as_list(given)]
-    if not all(isinstance(tool, dict) and "name" in tool for tool in tools):
-        raise BadRow('"tools" must be a list of functions, each with a "name"')
+def _exchange(fields: Tracked) -> list[Turn]:
+    """One entry that holds a question and its answer, as in Firefly and XTuner."""
+    return [
+        Turn("system", as_text(fields.first(keys.SYSTEM, ""), "system")),
+        Turn("user", as_text(fields.first(keys.USER_SAYS), "human")),
+        _message("assistant", fields, fields.first(keys.ASSISTANT_SAYS, "")),
+    ]
+
+
+def read_transcript(text: str) -> list[Turn]:
+    """The turns of "\\n\\nHuman: ...\\n\\nAssistant: ...", as in Anthropic's HH-RLHF. Empty for any other text."""
+    parts = _SPEAKER.split(text)[1:] if _SPEAKER.match(text) else []
+    if parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
+        return []
+    return [Turn(_ROLES[name.lower()], said.strip()) for name, said in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def _tools(row: Tracked) -> list[dict[str, Any]]:
+    """Those of the row, and of its messages: some sets list them on the system turn."""
+    tools: list[dict[str, Any]] = []
+    for holder in (row, *(message for _, message in row.inner)):
+        given = next((as_json(holder[key], key) for key in keys.TOOLS if holder.get(key)), None) or []
+        listed = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in _as_list(given)]
+        if not all(isinstance(tool, dict) and "name" in tool for tool in listed):
+            raise BadRow('"tools" must be a list of functions, each with a "name"')
+        tools += [tool for tool in listed if tool and tool not in tools]
     return [{"type": "function", "function": tool} for tool in tools]
 
 
-def build_chat(row: dict[str, Any], messages: list[Turn]) -> Chat:
+def build_chat(row: Tracked, messages: list[Turn]) -> Chat:
     """`row` may hold a system turn and tools. The chat need not have an answer yet."""
-    if media := next((key for key in _MEDIA if row.get(key)), None):
+    if media := next((key for key in keys.MEDIA if row.get(key)), None):
         raise BadRow(f'this chat has "{media}", and the model reads only text')
-    system = as_text(row.get("system", row.get("system_prompt", "")), "system")
+    system = as_text(row.first(keys.SYSTEM, ""), "system")
     if Turn("system", system) not in messages:
         messages = [Turn("system", system), *messages]
     turns = [turn for turn in messages if turn.role != "system" or turn.content]
@@ -134,6 +195,7 @@ def build_chat(row: dict[str, Any], messages: list[Turn]) -> Chat:
     return Chat(tuple(turns), tuple(_tools(row)))
 
 
-def parse_chat(row: dict[str, Any]) -> Chat:
+def parse_chat(value: dict[str, Any]) -> Chat:
     """A chat in OpenAI's layout."""
-    return build_chat(row, read_messages(row.get("messages"), "messages"))
+    row = named(value)
+    return build_chat(row, read_messages(row.get("messages"), "messages", row))

@@ -30,9 +30,14 @@ class Turn(NamedTuple):
     content: str
     reasoning: str = ""
     calls: tuple[dict[str, Any], ...] = ()  # of tools, each with a name and arguments
+    context_only: bool = False  # an answer that the data marks as not to be trained on
+
+    @property
+    def is_target(self) -> bool:
+        return self.role == "assistant" and not self.context_only
 
     def as_message(self) -> dict[str, Any]:
-        """As chat templates take it, and as Xihe writes it."""
+        """As chat templates take it."""
         calls = [{"type": "function", "function": call} for call in self.calls]
         more = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": self.role, "content": self.content} | {key: value for key, value in more.items() if value}
@@ -75,7 +80,9 @@ class Chat:
         return Chat(self.turns[:at], self.tools), self.turns[at]
 
     def as_row(self, key: str = "messages") -> dict[str, Any]:
-        return {key: [turn.as_message() for turn in self.turns]} | ({"tools": list(self.tools)} if self.tools else {})
+        """As Xihe writes it: in OpenAI's layout, where a weight of 0 marks an answer that is only context."""
+        messages = [turn.as_message() | ({"weight": 0} if turn.context_only else {}) for turn in self.turns]
+        return {key: messages} | ({"tools": list(self.tools)} if self.tools else {})
 
 
 @dataclass(frozen=True)

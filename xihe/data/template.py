@@ -72,7 +72,8 @@ class ChatTemplate:
 
     def apply(self, chat: Chat, prompt: bool = False, day: date | None = None) -> str:
         """With `prompt`, the text goes on to where the next answer begins. Some templates write the `day`."""
-        variables = {"tools": None, **chat.as_row(), "add_generation_prompt": prompt}
+        messages = [turn.as_message() for turn in chat.turns]
+        variables = {"messages": messages, "tools": list(chat.tools) or None, "add_generation_prompt": prompt}
         try:
             return self._template.render(**variables, strftime_now=(day or date.today()).strftime)
         except Exception as error:  # a template is a program, and can raise nearly anything
@@ -153,15 +154,17 @@ class ChatTemplate:
 
         Some templates drop the reasoning of earlier answers, which are then only context.
         """
-        spans, is_target = [], True
+        spans, is_kept = [], True
         for at, turn in enumerate(chat.turns):
-            if turn.role == "assistant":
+            if turn.context_only:
+                is_kept = True  # or else it does not matter
+            elif turn.role == "assistant":
                 before = self.apply(Chat(chat.turns[:at], chat.tools), True, day) if at else ""
                 stop = self._any_stop.search(text, len(before)) if before and text.startswith(before) else None
                 written = text[len(before) : stop.start()] if stop else ""
                 wanted = [turn.content, turn.reasoning, *(call["name"] for call in turn.calls)]
-                is_target = stop is not None and all(_holds(written, part) for part in wanted)
-                spans += [(len(before), stop.end())] if stop and is_target else []
-        if not is_target:
+                is_kept = stop is not None and all(_holds(written, part) for part in wanted)
+                spans += [(len(before), stop.end())] if stop and is_kept else []
+        if not is_kept:
             raise BadRow("the model's chat template rewrites the last answer, or does not write it after its prompt")
         return spans

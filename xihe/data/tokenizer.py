@@ -16,7 +16,7 @@ from xihe import ROOT
 from xihe.base.errors import UserError
 from xihe.base.files import fingerprint
 from xihe.data.chatml import ANSWER_HEADER, CHATML_TEMPLATE, Control, pieces
-from xihe.data.records import BadRow, Chat, Document, Record, Turn
+from xihe.data.records import BadRow, Chat, Document, Pair, Record, Turn
 from xihe.data.template import STAND_IN, ChatTemplate, Rendering
 
 END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = tuple(control.value for control in Control)
@@ -32,6 +32,13 @@ class Encoded(NamedTuple):
     ids: list[int]
     is_target: list[bool]
     untrained_answers: int = 0  # those that a template does not keep whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenderedChat(Chat):
+    """A chat with what the model's template made of it, which takes longer than tokenizing does."""
+
+    rendering: Rendering
 
 
 @dataclass(frozen=True)
@@ -121,11 +128,15 @@ class Tokenizer:
             raise UserError(str(error)) from None
         return encoded.ids
 
-    def check(self, record: Record) -> None:
-        """Raise BadRow for a record that cannot be encoded faithfully. ChatML can lay out all."""
-        for part in record.parts:
-            if self.chat_format and isinstance(part, Chat):
-                self._render(part)
+    def check(self, record: Record) -> Record:
+        """Raise BadRow for a record that cannot be encoded faithfully. ChatML can lay out all.
+
+        Give `encode_records` the record that this returns, and the template is not run a second time.
+        """
+        if self.chat_format is None or isinstance(record, Document):
+            return record
+        chats = [RenderedChat(chat.turns, chat.tools, rendering=self._render(chat)) for chat in record.parts]
+        return Pair(*chats) if isinstance(record, Pair) else chats[0]
 
     def encode_records(self, records: Sequence[Document | Chat]) -> Iterator[Encoded]:
         chats = [record for record in records if isinstance(record, Chat)]
@@ -156,9 +167,9 @@ class Tokenizer:
         return self.template.render(chat, day=date.fromisoformat(day) if day else None)
 
     def _encode_by_template(self, chats: Sequence[Chat]) -> Iterator[Encoded]:
-        renderings = [self._render(chat) for chat in chats]
+        renderings = [chat.rendering if isinstance(chat, RenderedChat) else self._render(chat) for chat in chats]
         for chat, rendering, encoded in zip(chats, renderings, self._encode_renderings(renderings), strict=True):
-            answers = sum(turn.role == "assistant" for turn in chat.turns)
+            answers = sum(turn.is_target for turn in chat.turns)
             yield encoded._replace(untrained_answers=answers - len(rendering.answers))
 
     @cached_property

@@ -1,24 +1,78 @@
 """A row's keys and values, taken as they were typed."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xihe.data.records import BadRow
 
 MAX_ROW_CHARS = 10_000_000
+MAX_KEYS_NAMED = 100
 
 
 class Number(str):
     """A JSON number, still as its text: an answer of 3.10 must not become 3.1."""
 
 
-def named(value: Any, what: str = "a row") -> dict[str, Any]:
+class Tracked(dict[str, Any]):
+    """An object's fields. It remembers which values were taken, so that the reader can name all the others."""
+
+    __slots__ = ("inner", "taken")
+
+    def __init__(self) -> None:
+        self.taken: set[str] = set()
+        self.inner: list[tuple[str, Tracked]] = []  # the objects inside it, each with the key that holds it
+
+    def __getitem__(self, key: str) -> Any:
+        self.taken.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def peek(self, key: str) -> Any:
+        """The value, without counting it as used."""
+        return super().get(key)
+
+    def key_among(self, keys: Iterable[str]) -> str | None:
+        return next(filter(self.__contains__, keys), None)
+
+    def first(self, keys: Iterable[str], default: Any = None) -> Any:
+        return self[key] if (key := self.key_among(keys)) else default
+
+    def nested(self, value: Any, key: str, what: str = "a row") -> "Tracked":
+        """An object inside this one, whose unused keys count as this one's."""
+        self.inner.append((key, fields := named(value, what)))
+        return fields
+
+    def unused(self) -> Iterator[str]:
+        """The keys that hold data and were never taken, such as `category` and `messages.name`."""
+        yield from (key for key, value in self.items() if key not in self.taken and holds_data(value))
+        for holder, fields in self.inner:
+            for key in fields.unused():
+                yield f"{holder}.{key}" if holder else key
+
+
+def unused_note(keys: list[str]) -> str:
+    more = f" and {len(keys) - MAX_KEYS_NAMED:,} more" if len(keys) > MAX_KEYS_NAMED else ""
+    return f"not using the field(s) {', '.join(key[:60] or '(unnamed)' for key in keys[:MAX_KEYS_NAMED])}{more}"
+
+
+def holds_data(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    return bool(value) if isinstance(value, list | dict) else value is not None
+
+
+def named(value: Any, what: str = "a row") -> Tracked:
     """An object's fields. Keys match in any letter case, and a null is as good as missing."""
+    if isinstance(value, Tracked):
+        return value
     if not isinstance(value, dict):
         raise BadRow(f'{what} must be a JSON object, such as {{"key": "..."}}')
-    fields: dict[str, Any] = {}
+    fields = Tracked()
     for key, item in value.items():
-        if item is not None and fields.setdefault(key.strip().lower(), item) != item:
+        if item is not None and (kept := fields.setdefault(key.strip().lower(), item)) is not item and kept != item:
             raise BadRow(f"the key {key!r} appears twice with different values")
     return fields
 

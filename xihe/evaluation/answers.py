@@ -7,7 +7,7 @@ from xihe.base.console import log, progress_bar
 from xihe.data.batch import in_batches
 from xihe.data.chatml import answer_text, as_plain_turns
 from xihe.data.formats import format_of
-from xihe.data.layouts import PROMPT_LAYOUTS, Prompt, parse_prompts
+from xihe.data.prompts import PROMPT_LAYOUTS, Prompt, as_prompts, read_prompt
 from xihe.data.records import Chat, Turn
 from xihe.evaluation.grading import Grader
 from xihe.evaluation.task import Entry, Scores, Task, count_fitting, read_entry
@@ -38,7 +38,7 @@ class Answers(Task):
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         by_line = all(format_of(path) == "text" for path in entry.files)
-        rows, skipped = read_entry(entry, PROMPT_LAYOUTS, lambda value: parse_prompts(value, by_line))
+        rows, skipped = read_entry(entry, PROMPT_LAYOUTS, lambda value: as_prompts(read_prompt(value), by_line))
         read = [_as_text(prompt) for row in rows for prompt in row]
         references = [prompt.answer.content for prompt in read if prompt.answer]
         self.grader = Grader(references) if references else None
@@ -61,7 +61,8 @@ class Answers(Task):
         text, repeated = self.entry.tokenizer.decode(tokens), repetition(tokens)
         if self.entry.tokenizer.decode(reply.prompt[-4:]).rstrip().endswith("<think>"):  # some templates open it
             text = f"<think>{text}"
-        grades = self.grader.grade(text, prompt.answer.content) if self.grader and prompt.answer else {}
+        references = [prompt.answer.content, *prompt.also_right] if prompt.answer else []
+        grades = self.grader.best_grade(text, references) if self.grader and references else {}
         faults = {"did not stop": not stopped, "repeats itself": repeated > LOOPING, "empty": not text.strip()}
         faults = {"wrong": grades.get("right") is False} | faults
         turns = as_plain_turns(prompt.chat).turns

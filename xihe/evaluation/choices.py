@@ -1,10 +1,9 @@
 """Multiple choice by likelihood: the model's answer is the option that it finds likeliest after the question."""
 
-import re
-import unicodedata
+from contextlib import suppress
 from functools import partial
-from string import ascii_uppercase
-from typing import Any, NamedTuple
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,68 +11,32 @@ import torch
 from xihe.base.console import progress_bar
 from xihe.base.devices import device_of
 from xihe.data.batch import Batch, Sample, in_batches
+from xihe.data.choices import is_multiple_choice
+from xihe.data.formats import UnknownColumns, read_rows
 from xihe.data.records import BadRow
-from xihe.data.values import as_text, named
+from xihe.data.tokenizer import Tokenizer
+from xihe.data.values import named
+from xihe.evaluation.questions import Question, parse_question
 from xihe.evaluation.task import Entry, Scores, Task, chance_scores, count_fitting, loss_scores, read_entry
 from xihe.model import XiheForCausalLM
 from xihe.store.seen import question_hashes
 from xihe.training.objective import token_losses
 
-CHOICE_LAYOUTS = [("question", "a", "b"), ("premise", "choice1", "choice2")]  # CMMLU, XCOPA
-_CONNECTORS = {"cause": ("because", "因为"), "effect": ("therefore", "所以")}
+
+def holds_choices(path: Path) -> bool:
+    with suppress(UnknownColumns):
+        for row in islice(read_rows(path), 10):
+            with suppress(BadRow):
+                if is_multiple_choice(named(row.value)):
+                    return True
+    return False
 
 
-class Question(NamedTuple):
-    text: str  # as the file has it
-    prompt: str
-    options: list[str]  # each follows the prompt after a space, as in lm-eval
-    answer: int
-
-
-def _field(row: dict[str, Any], key: str) -> str:
-    if not (text := as_text(row.get(key), key).strip()):
-        raise BadRow(f'"{key}" is empty')
-    return text
-
-
-def _one_of(row: dict[str, Any], key: str, allowed: list[str]) -> int:
-    value = unicodedata.normalize("NFKC", _field(row, key)).lower()  # a Chinese keyboard types a full-width Ａ
-    if value not in (lowered := [name.lower() for name in allowed]):
-        raise BadRow(f'"{key}" must be one of {", ".join(allowed)}, but is {row[key]!r:.40}')
-    return lowered.index(value)
-
-
-def _is_chinese(text: str) -> bool:
-    return bool(re.search("[\u4e00-\u9fff]", text))
-
-
-def _lettered(row: dict[str, Any], style: str) -> Question:
-    letters = ["A", "B"]
-    for letter in ascii_uppercase[2:]:
-        if letter.lower() not in row:
-            break
-        letters.append(letter)
-    while len(letters) > 2 and row[letters[-1].lower()] == "":  # a row with fewer options than its table
-        letters.pop()
-    text, options = _field(row, "question"), [_field(row, letter.lower()) for letter in letters]
-    cue, answer = "答案：" if _is_chinese(text) else "Answer:", _one_of(row, "answer", letters)
-    if style == "text":
-        return Question(text, f"{text}\n{cue}", options, answer)
-    listed = "".join(f"{letter}. {option}\n" for letter, option in zip(letters, options, strict=True))
-    return Question(text, f"{text}\n{listed}{cue}", letters, answer)
-
-
-def _cause_or_effect(row: dict[str, Any]) -> Question:
-    """Premise and option become one sentence."""
-    text, options = _field(row, "premise"), [_field(row, key) for key in ("choice1", "choice2")]
-    connector = list(_CONNECTORS.values())[_one_of(row, "question", list(_CONNECTORS))][_is_chinese(text)]
-    options = [option[0].lower() + option[1:] for option in options]
-    return Question(text, f"{text.rstrip('.。')} {connector}", options, _one_of(row, "label", ["0", "1"]))
-
-
-def parse_question(value: Any, style: str) -> Question:
-    row = named(value)
-    return _cause_or_effect(row) if "premise" in row else _lettered(row, style)
+def option_samples(question: Question, tokenizer: Tokenizer) -> list[Sample]:
+    """As in lm-eval, an option's tokens are those that it adds to the prompt's, and spaces between go with it."""
+    prompt = tokenizer.text_prompt(question.prompt.rstrip())
+    added = [tokenizer.text_prompt(f"{question.prompt} {option}")[len(prompt) :] for option in question.options]
+    return [(np.array(prompt + tokens), np.arange(len(prompt + tokens)) >= len(prompt)) for tokens in added]
 
 
 class Choices(Task):
@@ -83,17 +46,16 @@ class Choices(Task):
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
-        read, skipped = read_entry(entry, CHOICE_LAYOUTS, partial(parse_question, style=entry.options.choice_style))
+        read, skipped = read_entry(entry, (), partial(parse_question, style=entry.options.choice_style))
         read = [read[row] for row in entry.subset(len(read))]
         self.hashes = question_hashes([question.text for question in read])[:, None]
         self.questions: list[Question] = []
         self.samples: list[Sample] = []  # one for each option
         for question in read:
-            prompt = entry.tokenizer.text_prompt(question.prompt)
-            wholes = [np.array(prompt + entry.tokenizer.encode(f" {option}")) for option in question.options]
-            if max(map(len, wholes)) - 1 <= entry.max_seq_len:
+            samples = option_samples(question, entry.tokenizer)
+            if max(len(tokens) for tokens, _ in samples) - 1 <= entry.max_seq_len:
                 self.questions.append(question)
-                self.samples += [(tokens, np.arange(len(tokens)) >= len(prompt)) for tokens in wholes]
+                self.samples += samples
         self.counts = count_fitting(entry, "choice", len(read), len(self.questions), skipped)
         self.lengths = [int(is_target.sum()) for _, is_target in self.samples]
         self.starts = np.cumsum([0, *(len(question.options) for question in self.questions)])[:-1]

@@ -10,15 +10,17 @@ from torch import Tensor
 from xihe.base.console import log
 from xihe.base.devices import choose_device
 from xihe.base.errors import UserError
-from xihe.data.cache import TokenFile
 from xihe.data.fields import Fields
 from xihe.data.formats import find_layout
-from xihe.data.layouts import PROMPT_LAYOUTS
+from xihe.data.layouts import parse_record
+from xihe.data.prompts import PROMPT_LAYOUTS
+from xihe.data.reader import Skipped, read_records
+from xihe.data.records import Pair
 from xihe.data.sources import find_sources
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import load_data
 from xihe.evaluation.answers import Answers
-from xihe.evaluation.choices import CHOICE_LAYOUTS, Choices
+from xihe.evaluation.choices import Choices, holds_choices
 from xihe.evaluation.options import EvalOptions
 from xihe.evaluation.records import Preferences, Records
 from xihe.evaluation.task import Entry, Scores, Task
@@ -33,12 +35,9 @@ from xihe.store.seen import Seen
 def _holds(path: Path, fields: Fields) -> str:
     if fields.are_in(path):
         return "documents, chats or pairs" if fields.answer else "prompts"
-    columns, keys = find_layout(path, [*CHOICE_LAYOUTS, *PROMPT_LAYOUTS])
-    if columns in CHOICE_LAYOUTS:
+    if holds_choices(path):
         return "multiple choice"
-    if keys & {"choices", "options"}:
-        layouts = " or ".join(", ".join(layout) for layout in CHOICE_LAYOUTS)
-        raise UserError(f"{path}: options in a list are not read. Multiple choice needs the columns {layouts}")
+    columns, keys = find_layout(path, PROMPT_LAYOUTS)
     # Any further key might be a misspelt answer, which the reader of chats will point out.
     return "prompts" if columns and keys <= {*columns, "id", "idx", "system"} else "documents, chats or pairs"
 
@@ -53,8 +52,9 @@ def _task(entry: Entry) -> Task:
     if "prompts" in kinds:
         return Answers(entry)
     options = entry.options
-    of_pairs = TokenFile(entry.files[0], entry.tokenizer, options.skip_bad_rows, options.fields).kind == "pair"
-    if of_pairs:  # one default length whatever the role, so that scores before and after DPO are of the same pairs
+    skipped = Skipped() if options.skip_bad_rows else None
+    first = next(read_records(entry.files[0], parse_record, skipped, fields=options.fields, note=lambda _: None), None)
+    if isinstance(first, Pair):  # one length whatever the role, so that scores before and after DPO are comparable
         entry = replace(entry, max_seq_len=options.max_seq_len or PAIR_LENGTH)
     data = load_data([str(entry.path)], entry.tokenizer, entry.max_seq_len, None, options.skip_bad_rows, options.fields)
     return Preferences(entry, data) if data.kind == "pair" else Records(entry, data)

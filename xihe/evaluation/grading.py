@@ -59,6 +59,11 @@ class Grader:
             scores["number_match"] = scores["exact_match"]
         return {"reference": reference, **scores, "right": bool(scores[self.verdict]) if self.verdict else None}
 
+    def best_grade(self, answer: str, references: Sequence[str]) -> Scores:
+        """Where several answers are right, the closest counts, as in SQuAD."""
+        grades = [self.grade(answer, reference) for reference in references]
+        return max(grades, key=lambda grade: (bool(grade["right"]), grade["exact_match"], grade.get("f1", 0)))
+
     def summarize(self, graded: Sequence[Scores]) -> Scores:
         """Of rows that have `answer` and what `grade` gave."""
         scores: Scores = {"scored": len(graded)}

@@ -28,7 +28,9 @@ class EvalOptions(GreedyByDefault, ReadOptions, RoleOptions):
     max_seq_len: int | None = option(
         None, "tokens per sample (default: the shortest trained length; 1024 for pairs)", at_least=1, at_most=32768
     )
-    choice_style: Literal["text", "letter"] = option("text", "score each option's own text, or list them and score A-D")
+    choice_style: Literal["auto", "text", "letter"] = option(
+        "auto", "score each option's own text, or list them and score A-D; auto is letter for MMLU's layout alone"
+    )
 
     max_new_tokens: int = option(128, "longest answer", at_least=1, at_most=32768)
     seed: int | None = option(0, "for --max_samples, and for each prompt's sampling", at_least=0, below=2**63)
