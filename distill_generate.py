@@ -16,6 +16,7 @@ from xihe.base.files import fingerprint
 from xihe.base.flags import option
 from xihe.data.batch import in_batches
 from xihe.data.chatml import as_plain_turns
+from xihe.data.fields import NO_FIELDS
 from xihe.data.formats import format_of
 from xihe.data.journal import Journal
 from xihe.data.messages import parse_chat
@@ -54,14 +55,14 @@ def answered(question: Chat, answer: str) -> Chat:
 
 def questions(options: Options, tokenizer: Tokenizer, quiet: bool = False) -> Iterator[tuple[str, Chat]]:
     """Each distinct one, with its key. Earlier answers stay, since later questions refer to them."""
+    is_named = options.fields.question == ("text",)
 
     def parse(row: Any, path: Path) -> list[Chat]:
         read, by_line = read_prompt(row), format_of(path) == "text"
-        if isinstance(read, Document) and (not by_line or is_prose(read.text)):
-            mend = 'put them in a table under the header "prompt"' if by_line else "give --question_fields text"
+        if isinstance(read, Document) and not is_named and (not by_line or is_prose(read.text)):
             raise UserError(
                 f"{path} holds documents, not questions for a teacher. prepare_md_qa.py writes questions about "
-                f"documents. If these are questions, {mend}"
+                f"documents. If each {'line' if by_line else 'text'} is a question, give --question_fields text"
             )
         asked = [prompt.chat for prompt in as_prompts(read, by_line)]
         for question in asked:
@@ -74,7 +75,8 @@ def questions(options: Options, tokenizer: Tokenizer, quiet: bool = False) -> It
             if path.resolve() != options.output_path.resolve():  # it may lie in a folder that was named
                 skipped, note = Skipped(), (lambda _: None) if quiet else None
                 counter = skipped if options.skip_bad_rows else None
-                parsed = read_records(path, partial(parse, path=path), counter, PROMPT_LAYOUTS, options.fields, note)
+                fields = NO_FIELDS if format_of(path) == "text" and is_named else options.fields  # to keep its lines
+                parsed = read_records(path, partial(parse, path=path), counter, PROMPT_LAYOUTS, fields, note)
                 for question in chain.from_iterable(parsed):
                     if (key := key_of(question)) not in seen:
                         seen.add(key)

@@ -126,6 +126,12 @@ def test_documents_are_refused(ask, tmp_path, name, content):
     assert not ask.path.exists()
 
 
+def test_lines_that_look_like_prose_are_asked_once_they_are_named(tmp_path, tokenizer):
+    (path := tmp_path / "asked.txt").write_text("Say hello. Be brief.\nCount. Stop at three.\n")
+    options = distill_generate.Options(data_path=[str(path)], teacher_path="any", question_fields="text")
+    assert [chat.origin for _, chat in distill_generate.questions(options, tokenizer)] == path.read_text().splitlines()
+
+
 def test_a_text_column_is_asked_once_it_is_named_and_the_others_are_named_once(ask, tmp_path, capsys):
     (tmp_path / "asked.csv").write_text("text,topic\n1+1=?,sums\n")
     assert ask(data_path=[str(tmp_path / "asked.csv")], question_fields="text") == [("1+1=?", "2")]

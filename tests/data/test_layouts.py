@@ -36,7 +36,7 @@ def chat(*texts):
 @pytest.mark.parametrize(
     ("rows", "unused"),
     [
-        ([{"question": "Q", "answer": "A", "note": " ", "tags": [], "x": None}], None),
+        ([{"question": "Q", "answer": "A", "note": " ", "tags": [], "x": None, "input": float("nan")}], None),
         ([{"question": "Q", "answer": "A"}] * 20 + [{"question": "Q", "answer": "A", "Hint": 0}], "hint"),
         ([{"messages": [Q | {"name": "Li"}, A], "history": [["x", "y"]]}], "history, messages.name"),
         ([{"messages": json.dumps([Q, A | {"weight": 0.5}]), "label": True}], "label, messages.weight"),

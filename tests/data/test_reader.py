@@ -188,6 +188,7 @@ def test_a_number_stays_as_it_was_typed(tmp_path):
         ({"question": "Q", "answer": "42", "response": "It is 42"}, 'both "answer" and "response"'),
         ({"instruction": "Q", "instances": []}, "instances"),
         ({"messages": [QUESTION, ANSWER | {"loss": "maybe"}]}, "must be true, false, 1 or 0"),
+        ({"question": "Q", "answer": float("nan")}, "This row has: question. "),
         ({"question": "Q", "answer": ["x", "y"]}, '"answer" is a list'),
         ({"prompt": [QUESTION], "completion": []}, '"completion" is a list'),
         ({"chosen": [QUESTION, ANSWER | {"loss": False}], "rejected": [QUESTION, ANSWER]}, "marked as not"),

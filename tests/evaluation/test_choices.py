@@ -162,7 +162,7 @@ def test_a_benchmarks_layout_scores_as_under_lm_evals_own_task(folder, tmp_path,
         ("a.csv", 'question,options,answer\nQ,"[""x"", ""y"", ""z""]",y'),
         ("a.json", '{"input": "Q", "A": "x", "B": "y", "C": "z", "target": "B"}'),
         ("a.json", '{"question": "Q", "options": {"A": "x", "B": "y", "C": "z"}, "answer": "y"}'),
-        ("a.json", '{"data": [{"question": "Q", "options": ["x", "y", "z"], "answer": 1}]}'),
+        ("a.json", '{"data": [{"question": "Q", "options": ["x", "y", "z"], "answer": 1.0}]}'),
     ],
 )
 def test_options_are_found_wherever_they_are_kept_and_never_make_a_chat(tmp_path, name, content):

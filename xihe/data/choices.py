@@ -98,10 +98,11 @@ def right_option(row: Tracked, options: Options) -> int:
     key = row.key_among(keys.RIGHT_OPTION + keys.RIGHT_LABEL) or "answer"
     value, count = row.get(key), len(options.texts)
     typed = as_text(value, key).strip()
-    label = unicodedata.normalize("NFKC", typed).strip("().、 ").upper()  # a Chinese keyboard types a full-width Ａ
+    # A Chinese keyboard types a full-width Ａ, and pandas writes 1 as 1.0.
+    label = unicodedata.normalize("NFKC", typed).strip("().、 ").removesuffix(".0").upper()
     labels = options.labels or _NUMBERS[:count]
     by_label = {name: at for names in (ascii_uppercase[:count], labels) for at, name in enumerate(names)}
-    is_a_place = isinstance(value, int | Number) and not options.labels
+    is_a_place = isinstance(value, int | float | Number) and not options.labels
     by_text = [] if is_a_place else [at for at, text in enumerate(options.texts) if text.strip() == typed]
     if label not in by_label:
         if by_text:

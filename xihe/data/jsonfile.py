@@ -26,7 +26,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Of a repeated key, json would silently keep the last value only."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) != value:
+        if fields.setdefault(key, value) is not value and fields[key] != value:  # NaN does not equal itself
             raise ValueError(f"the key {key!r} appears twice with different values")
     return fields
 

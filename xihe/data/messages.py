@@ -50,7 +50,7 @@ def _calls(value: Any, message: Tracked) -> list[dict[str, Any]]:
     for entry in _as_list(as_json(value, "a tool call")):
         call = message.nested(named(entry, "a tool call").get("function", entry), "tool_calls", "a tool call")
         call.taken |= {"id", "type"}  # an API's bookkeeping
-        given = next((call[key] for key in ("arguments", "parameters", "args", "input") if call.get(key)), {})
+        given: Any = next((call[key] for key in ("arguments", "parameters", "args", "input") if call.get(key)), {})
         if not isinstance(arguments := as_json(given, "arguments"), dict):
             raise BadRow('a tool call\'s "arguments" must be a JSON object')
         calls.append({"name": as_text(call.get("name"), "name"), "arguments": arguments})

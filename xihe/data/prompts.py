@@ -9,6 +9,7 @@ from xihe.data.records import BadRow, Chat, Document, Turn
 from xihe.data.values import named
 
 PROMPT_LAYOUTS = [("prompt",), ("question",), ("instruction",), ("query",), ("问题",)]
+_HEADING = re.compile(r"#{1,6} |第.{1,7}[章节回条]\s")
 _TWO_SENTENCES = re.compile(r"[^\W\d][.!?]\W{0,2}\s\W{0,2}\w|[。！？]\W{0,2}\w")
 
 
@@ -49,5 +50,5 @@ def is_prose(text: str) -> bool:
     lines = [line for line in map(str.strip, text.splitlines()) if line]
     if 2 * sum(line.endswith(("?", "？")) for line in lines) >= len(lines):
         return False
-    in_paragraphs = sum(len(line) for line in lines if _TWO_SENTENCES.search(line))
-    return 3 * in_paragraphs > sum(map(len, lines))
+    in_paragraphs = sum(1 for line in lines if _TWO_SENTENCES.search(line))
+    return 3 * in_paragraphs > len(lines) or any(map(_HEADING.match, lines))

@@ -1,6 +1,7 @@
 """A row's keys and values, taken as they were typed."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -65,14 +66,15 @@ def holds_data(value: Any) -> bool:
 
 
 def named(value: Any, what: str = "a row") -> Tracked:
-    """An object's fields. Keys match in any letter case, and a null is as good as missing."""
+    """An object's fields. Keys match in any letter case, and a null or pandas' NaN is as good as missing."""
     if isinstance(value, Tracked):
         return value
     if not isinstance(value, dict):
         raise BadRow(f'{what} must be a JSON object, such as {{"key": "..."}}')
     fields = Tracked()
     for key, item in value.items():
-        if item is not None and (kept := fields.setdefault(key.strip().lower(), item)) is not item and kept != item:
+        is_missing = item is None or (isinstance(item, float) and math.isnan(item))
+        if not is_missing and fields.setdefault(key.strip().lower(), item) != item:
             raise BadRow(f"the key {key!r} appears twice with different values")
     return fields
 
