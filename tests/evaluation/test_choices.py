@@ -207,7 +207,7 @@ def test_the_interval_is_wilsons():
 
 def test_a_folder_is_one_row_and_a_long_question_is_dropped(folder, tmp_path, evaluate):
     table = f"Quiz\n\nanswer;question;a;b;c\nｂ;Two?;1;2;\nC;Three?;1;2;3\nA;{'Long? ' * 40};1;2;3\n"
-    (tmp_path / "quiz.csv").write_text(table, encoding="gb18030")
+    (tmp_path / "quiz.csv").write_text(table, encoding="utf-8-sig")
     write_rows(tmp_path / "causes.jsonl", CAUSES[:1])
     found = evaluate(folder, tmp_path, "--max_seq_len", 32)
     assert (found["kind"], found["rows"], found["samples"], found["dropped"]) == ("choice", 4, 3, 1)
