@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.families import import_family
 from tests.support import SMOL, write_rows
 from xihe.dataset import load_data
 from xihe.hf.models import load_tokenizer
@@ -70,3 +71,14 @@ def test_paired_positions_have_read_the_same_answer_text(tmp_path, tokenizer, sm
     assert ours == [answer_so_far(batch.teacher, smol.token_bytes, at) for at in batch.teacher.target_at]
     assert max(batch.teacher.lengths) <= context
     assert (TEXT.encode() in ours) == (context > 5)  # the position that predicts the stop token
+
+
+def test_an_answer_that_only_one_template_keeps_is_paired_with_no_other(tmp_path, tokenizer):
+    """Qwen3's template drops an earlier answer's reasoning, which makes that answer context for the teacher alone."""
+    teacher = import_family("qwen3", tmp_path).tokenizer()
+    said = [{"role": "assistant", "reasoning_content": "Think.", "content": text} for text in ("One, two.", "Paris.")]
+    question = {"role": "user", "content": "Say hello."}
+    path = write_rows(tmp_path / "chats.jsonl", [{"messages": [question, said[0], question, said[1]]}])
+    batch = AlignedDataset.of(load_data([path], tokenizer, 512), tokenizer, teacher, 512, False).batch([0])
+    ours = [tokenizer.decode(batch.input_ids[: at + 1].tolist()) for at in batch.target_at[batch.paired]]
+    assert all("One, two." in text for text in ours) and ours[-1].endswith("Paris.")

@@ -43,13 +43,17 @@ class AlignedBatch(Batch):
     paired: Tensor  # [teacher's targets] for each, the index of the student's target that follows the same text
 
 
+def _spans(is_target: np.ndarray) -> list[list[int]]:
+    """Where each answer starts and ends."""
+    return np.flatnonzero(np.diff(is_target, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
 def _answers(sample: Sample, tokenizer: Tokenizer) -> list[tuple[int, list[bytes]]]:
     """Where each answer starts, and the bytes of its tokens."""
     tokens, is_target = sample
-    edges = np.flatnonzero(np.diff(is_target, prepend=False, append=False)).reshape(-1, 2)
     return [
         (start, [END if token in tokenizer.stop_ids else tokenizer.token_bytes[token] for token in tokens[start:end]])
-        for start, end in edges.tolist()
+        for start, end in _spans(is_target)
     ]
 
 
@@ -88,9 +92,14 @@ class AlignedDataset(Dataset):
     def _pair(self, index: int) -> tuple[Sample, list[int]]:
         """The teacher's sample, and which of the student's targets its targets go with."""
         file, record = self.record_of(index)
-        tokens, is_target = (part[: self.teacher_context + 1] for part in self.teacher_files[file].record(record))
+        records = self.files[file].record(record), self.teacher_files[file].record(record)
+        tokens, is_target = (part[: self.teacher_context + 1] for part in records[1])
         ours, theirs = _answers(self[index], self.tokenizer), _answers((tokens, is_target), self.teacher_tokenizer)
         paired, positions, before = [], [], 0
+        our_count, their_count = (len(_spans(is_target)) for _, is_target in records)
+        if our_count != their_count:  # a template made some earlier answers context, so only the last is the same
+            before = sum(len(answer) for _, answer in ours[: our_count - 1])
+            ours, theirs = ours[our_count - 1 :], theirs[their_count - 1 :]
         for (_, our_tokens), (start, their_tokens) in zip(ours, theirs, strict=False):  # either may be cut short
             # At a group's first token, and only there, both models have read the same text.
             for our_group, their_group in align(our_tokens, their_tokens):
