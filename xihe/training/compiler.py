@@ -56,5 +56,5 @@ def warm_up_compiler(model: XiheForCausalLM, first: Update, objective: Objective
     for batch in first.batches:
         with autocast(device, dtype):
             loss = objective(model, batch.to(device))
-        loss.total.backward()
+        (loss.total / first.num_targets).backward()
     model.zero_grad()
