@@ -1,4 +1,4 @@
-"""Turn your documents (txt, Markdown, HTML, PDF, Word, images) into text for pretraining."""
+"""Turn your documents (txt, Markdown, HTML, EPUB, PDF, Word, PowerPoint, images) into text for pretraining."""
 
 import json
 from dataclasses import dataclass

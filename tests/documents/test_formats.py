@@ -12,7 +12,7 @@ from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.cidfonts import UnicodeCIDFont
 from reportlab.pdfgen.canvas import Canvas
 
-from xihe.documents import formats, word
+from xihe.documents import formats, limits
 from xihe.documents.formats import Reading, read_document
 
 TEXT = "第一章 河流\n\n黄河发源于青藏高原，流经九个省区。\nIt is 5,464 km long."
@@ -169,6 +169,9 @@ def test_a_transparent_picture_on_its_side(tmp_path):
         ("a.doc", b"old", "Save it as .docx"),
         ("a.docx", b"\xd0\xcf\x11\xe0....", "encrypted"),
         ("a.docx", b"PK cut off", "damaged"),
+        ("a.ppt", b"old", "Save it as .pptx"),
+        ("a.pptx", b"\xd0\xcf\x11\xe0....", "encrypted"),
+        ("a.epub", b"PK cut off", "damaged"),
         ("a.pdf", b"%PDF-1.4 cut off", "damaged"),
         ("a.png", b"text", "not an image"),
     ],
@@ -183,7 +186,7 @@ def test_the_limits(tmp_path):
         file.truncate(formats.MAX_FILE_BYTES + 1)
     with zipfile.ZipFile(tmp_path / "a.docx", "w") as archive:
         archive.writestr("word/document.xml", "")
-        archive.filelist[0].file_size = word.MAX_UNPACKED_BYTES + 1
+        archive.filelist[0].file_size = limits.MAX_UNPACKED_BYTES + 1
     Image.new("1", (9000, 9000)).save(tmp_path / "a.png")
     for name, unit in (("a.txt", "bytes,"), ("a.docx", "bytes unpacked"), ("a.png", "pixels")):
         problem = read(tmp_path / name).problem
@@ -206,7 +209,7 @@ def test_the_limits(tmp_path):
         ),
         ("zh_exam_table.docx", ["康乾盛世是历史上哪个朝代？", "2) 关闭手机"], []),
         ("zh_tables_only.docx", ["{{labors}}种类 | 人数 | 单价"], []),
-        ("zh_d2l_probability.md", ["深度学习模型，以便读者", "from mxnet import np, npx\nimport random\n"], []),
+        ("zh_d2l_probability.md", ["深度学习模型，\n以便读者", "from mxnet import np, npx\nimport random\n"], []),
         ("zh_road_sign.jpg", ["愚园路", "Yuyuan Rd."], []),
     ],
 )

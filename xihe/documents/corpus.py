@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
 from xihe.base.console import log, progress_bar
@@ -12,7 +14,8 @@ from xihe.base.errors import UserError
 from xihe.base.flags import Flags, option
 from xihe.data.sources import visible_files
 from xihe.documents.chunking import split_text
-from xihe.documents.formats import SUFFIXES, Reading, read_document
+from xihe.documents.duplicates import Duplicates, differences
+from xihe.documents.formats import BLOCK, SUFFIXES, Reading, read_document
 from xihe.documents.workers import map_in_processes
 
 
@@ -21,13 +24,17 @@ class DocumentOptions(Flags):
     chunk_size: int = option(512, "most characters (not tokens) in a chunk", at_least=2)
     min_len: int = option(20, "characters: a shorter tail joins other text, a shorter file is dropped", at_least=0)
     ocr_engine: Literal["rapidocr", "easyocr"] = option("rapidocr", "reads images, and scanned or garbled pages")
-    keep_near_duplicates: bool = option(False, "remove exact duplicates only")
+    drop_near_duplicates: bool = option(False, "also drop chunks that nearly repeat another, and list them")
+    keep_near_duplicates: bool | None = option(None, "the opposite of --drop_near_duplicates, and the default")
     read_workers: int | None = option(None, "files read at once (default: one a core, up to 8)", at_least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.chunk_size < 2 * self.min_len:  # or a text just over one chunk could not be cut in two
             raise UserError(f"--chunk_size {self.chunk_size} must be at least twice --min_len {self.min_len}")
+        if self.drop_near_duplicates and self.keep_near_duplicates:
+            raise UserError("give --drop_near_duplicates or --keep_near_duplicates, not both")
+        self.drop_near_duplicates |= self.keep_near_duplicates is False
 
 
 class File(NamedTuple):
@@ -76,34 +83,53 @@ def read_chunks(
 
     `tally` is filled on the way, and `ignore` is the caller's own output. No chunk at all is a UserError.
     """
-    from xihe.documents.duplicates import Duplicates  # here, so that a script loads without the optional libraries
-
     tally = tally or Tally()
-    files = find_documents(paths, ignore)
-    duplicates = Duplicates(near=not options.keep_near_duplicates)
-    read = partial(read_document, ocr_engine=options.ocr_engine)
-    readings = map_in_processes(read, [file.path for file in files], options.read_workers)
-    for file, reading in zip(progress_bar(iterable=files, unit="file", desc="Reading"), readings, strict=True):
-        text, problem, notes = reading or _CRASHED
-        for note in notes:
-            log(f"{file.source}: {note}")
-        if problem:
-            tally.skipped_files += 1
-            log(f"Skipped {file.source}: {problem}")
-            continue
-        tally.files += 1
-        if len(text) < options.min_len:
-            tally.too_short += 1
-            log(f"Dropped {file.source}: its {len(text)} characters are fewer than --min_len {options.min_len}")
-            continue
-        for piece in split_text(text, options.chunk_size, options.min_len):
-            match duplicates.check(piece):
-                case "exact":
+    with closing(Duplicates(near=options.drop_near_duplicates)) as duplicates:
+        for source, blocks in _texts(find_documents(paths, ignore), options, tally):
+            for text in split_text(blocks, options.chunk_size, options.min_len):
+                if duplicates.is_exact(text):
                     tally.exact_duplicates += 1
-                case "near":
+                elif original := duplicates.near_original(text, source):
                     tally.near_duplicates += 1
-                case None:
+                    changes = differences(original.text, text)
+                    log(f"Dropped from {source}, as a near duplicate of {original.source}: {text[:40]!r}... {changes}")
+                else:
                     tally.chunks += 1
-                    yield Chunk(piece, file.source)
+                    yield Chunk(text, source)
     if not tally.chunks:
         raise UserError(f"no usable text in {', '.join(map(str, paths))}. These types are read: {' '.join(SUFFIXES)}")
+
+
+def _texts(files: list[File], options: DocumentOptions, tally: Tally) -> Iterator[tuple[str, Iterator[str]]]:
+    """Each usable file's source and text. A long text waits on disk, so that no process holds it whole."""
+    with TemporaryDirectory(prefix="xihe-") as scratch:
+        jobs = [(file.path, f"{scratch}/{number}") for number, file in enumerate(files)]
+        bar = progress_bar(iterable=files, unit="file", desc="Reading")
+        with closing(map_in_processes(partial(_read, options.ocr_engine), jobs, options.read_workers)) as readings:
+            for file, (_, name), reading in zip(bar, jobs, readings, strict=True):
+                (text, problem, notes), overflow = reading or _CRASHED, Path(name)
+                for note in notes:
+                    log(f"{file.source}: {note}")
+                if problem:
+                    tally.skipped_files += 1
+                    log(f"Skipped {file.source}: {problem}")
+                    continue
+                tally.files += 1
+                if len(text) < options.min_len and not overflow.exists():
+                    tally.too_short += 1
+                    log(f"Dropped {file.source}: its {len(text)} characters are fewer than --min_len {options.min_len}")
+                    continue
+                yield file.source, _blocks(text, overflow)
+
+
+def _read(ocr_engine: str, job: tuple[Path, str]) -> Reading:
+    path, overflow = job
+    return read_document(path, ocr_engine, Path(overflow))
+
+
+def _blocks(first: str, overflow: Path) -> Iterator[str]:
+    yield first
+    if overflow.exists():
+        with overflow.open(encoding="utf-8") as rest:
+            yield from iter(partial(rest.read, BLOCK), "")
+        overflow.unlink()

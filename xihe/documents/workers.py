@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from types import ModuleType
@@ -28,7 +28,7 @@ def _main_hidden() -> Iterator[None]:
 
 def map_in_processes(
     work: Callable[[Job], Result], jobs: Sequence[Job], workers: int | None
-) -> Iterator[Result | None]:
+) -> Generator[Result | None, None, None]:
     """Yield each job's result, or None if its process died. What `work` raises is raised here."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or min(cores, 8), len(jobs))
