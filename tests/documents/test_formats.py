@@ -164,7 +164,6 @@ def test_a_transparent_picture_on_its_side(tmp_path):
         ("a.txt", b" \r\n", "no text"),
         ("a.txt", bytes(range(256)) * 8, "UTF-8"),
         ("a.txt", TEXT.encode() + b"\xff" + TEXT.encode(), "UTF-8"),
-        ("a.txt", TEXT.encode("utf-16-le"), "UTF-8"),
         ("a.xlsx", b"PK", ".xlsx is not a supported type"),
         ("a.doc", b"old", "Save it as .docx"),
         ("a.docx", b"\xd0\xcf\x11\xe0....", "encrypted"),

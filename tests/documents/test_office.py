@@ -57,6 +57,7 @@ def read(tmp_path, document, *runs):
             [run("CO"), run("2", DOWN), run(" and 101"), run("2", DOWN), run(" on the 3"), run("rd", UP)],
             "CO2 and 101_2 on the 3rd",
         ),
+        ([run("100"), f'<w:hyperlink w:anchor="n">{run("2", UP)}</w:hyperlink>'], "100[2]"),
         ([run("a "), run("b", '<w:strike w:val="0"/>')], "a b"),
         (
             [run("1"), field(r"eq \f(1,\r(2))"), field(r'SYMBOL 179 \f "Symbol"'), field("PAGE")],

@@ -11,15 +11,18 @@ class Cell(NamedTuple):
     text: str
     columns: int = 1
     rows: int = 1
+    is_code: bool = False
 
 
 def table_lines(rows: list[list[Cell]]) -> Iterator[str]:
     """A merged cell is repeated in each row and column that it spans. Each row lists the cells that begin in it."""
-    placed = list(_placed(rows))
-    starts = sorted({start for row in placed for start in row})
+    if all(len(row) <= 1 for row in rows) and all(row[0].rows == 1 for row in rows if row):  # a frame around text
+        yield from (row[0].text.rstrip() + "\n" for row in rows if row and row[0].text.strip())
+        return
+    starts = sorted({start for row in _placed(rows) for start in row})
     # A form gives each row a layout of its own, on a fine grid. It has no headings to stay under.
-    is_form = len(starts) > 2 * max(map(len, placed), default=0)
-    for own, row in zip(rows, placed, strict=True):
+    is_form = len(starts) > 2 * max(map(len, _placed(rows)), default=0)
+    for own, row in zip(rows, _placed(rows), strict=True):
         texts, cell, end = [], Cell(""), 0
         for column in sorted(row) if is_form or (len(row) == 1 and 0 in row) else starts:
             if column in row:
@@ -45,8 +48,8 @@ def _placed(rows: list[list[Cell]]) -> Iterator[dict[int, Cell]]:
             while column in row:
                 column += row[column].columns
             # A nested table keeps its rows.
-            keeps_lines = len(cell.text) > _LONGEST_CELL or " | " in cell.text
-            row[column] = cell._replace(text=cell.text.strip() if keeps_lines else " ".join(cell.text.split()))
+            keeps_lines = cell.is_code or len(cell.text) > _LONGEST_CELL or " | " in cell.text
+            row[column] = cell._replace(text=cell.text.rstrip() if keeps_lines else " ".join(cell.text.split()))
         yield (above := row)
 
 

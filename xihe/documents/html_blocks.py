@@ -24,6 +24,7 @@ class Lines:
     finished: list[str] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)  # of the line in hand
     label: str = ""  # of a list item whose first line is yet to come
+    has_code: bool = False
 
     def end_line(self) -> None:
         if line := spell_out(_collapse("".join(self.pieces)), self.left_out).strip(" ").strip(_KEPT_SPACES[-1]):
@@ -31,13 +32,13 @@ class Lines:
             self.label = ""
         self.pieces.clear()
 
-    def take(self) -> str:
-        text, self.finished = "".join(self.finished), []
-        return text
+    def take(self) -> list[str]:
+        lines, self.finished = self.finished, []
+        return lines
 
     def close(self) -> str:
         self.end_line()
-        return self.take()
+        return "".join(self.take())
 
 
 @dataclass

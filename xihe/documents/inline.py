@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from mammoth.docx.dingbats import dingbats
+from mammoth.docx.dingbats import dingbats  # type: ignore[import-untyped]
 
 RAISED, LOWERED, NOTE = "\ufdd0\ufdd1", "\ufdd2\ufdd3", "\ufdd4\ufdd5"  # each opens and closes
 STRUCK = "\ufdd6"  # stands where struck-out text was

@@ -19,7 +19,7 @@ def decoded(raw: IO[bytes], encoding: str | None = None) -> Iterator[str]:
     """A file's text in pieces, which end with a line unless that is very long."""
     try:
         with io.TextIOWrapper(raw, encoding) if encoding else open_text(raw, Path(raw.name)) as text:
-            text.reconfigure(newline="\n")  # type: ignore[union-attr]  # or \r\r\n would count as two line ends
+            text.reconfigure(newline="\n")  # type: ignore[attr-defined]  # or \r\r\n would count as two line ends
             while piece := text.read(_PIECE):
                 yield re.sub(r"\r\r?\n|\r", "\n", piece + text.readline(_PIECE))
     except (UserError, UnicodeError):

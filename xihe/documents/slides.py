@@ -10,7 +10,7 @@ from lxml.etree import _Element
 from xihe.documents.archive import Archive, attribute, find, name_of
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import office_latex
-from xihe.documents.inline import LOWERED, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
+from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
 from xihe.documents.numbering import numeral
 
 _MARGINS = ("dt", "ftr", "hdr", "sldNum")  # placeholders for the date, the footer, the header and the slide's number
@@ -111,5 +111,6 @@ def _run(run: _Element) -> str:
         fonts = {name_of(font): font.get("typeface", "") for font in form}
         text = "".join(in_font(char, fonts.get("sym" if is_symbol_code(char) else "latin", "")) for char in text)
         if re.search("[1-9]", baseline := form.get("baseline", "0")):
-            text = wrap(text, LOWERED if baseline.startswith("-") else RAISED)
+            raised = RAISED if find(form, "hlinkClick") is None else NOTE
+            text = wrap(text, LOWERED if baseline.startswith("-") else raised)
     return text

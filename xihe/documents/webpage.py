@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 from urllib.parse import unquote
 
-import webencodings
+import webencodings  # type: ignore[import-untyped]
 from bs4.dammit import EncodingDetector
 from lxml import etree
 
@@ -22,7 +22,7 @@ from xihe.documents.stylesheet import Stylesheet, declarations, names_of
 Attributes = Mapping[str, str]
 
 _UNSEEN = {"title", "script", "style", "noscript", "template", "svg", "iframe", "datalist", "rt", "rp", "nav"}
-_UNSEEN |= {".katex-html", ".MathJax_Preview", ".headerlink", ".linenos"}  # a formula's second copy, ¶, line numbers
+_UNSEEN |= {".katex-html", ".MathJax_Preview", ".linenos"}  # a formula's second copy, and the line numbers of code
 _UNSEEN_ROLES = {"navigation", "banner", "contentinfo", "doc-pagebreak", "pagebreak"}
 _ARTICLES = {"article", "aside", "blockquote", "figure", "main", "section"}  # a footer in one is part of the text
 _BLOCK = re.compile(
@@ -33,7 +33,7 @@ _NUMERALS = {"a": "lowerLetter", "A": "upperLetter", "i": "lowerRoman", "I": "up
 _NUMERALS |= {f"{case}-{kind}": f"{case}Letter" for case in ("lower", "upper") for kind in ("alpha", "latin")}
 _NUMERALS |= {"lower-roman": "lowerRoman", "upper-roman": "upperRoman"}
 _AROUND = {"q": ("“", "”"), "button": (" ", " "), "label": (" ", " ")}
-_ICONS = {"✓": re.compile(r"-(?:check|tick)\b"), "✗": re.compile(r"-(?:times|xmark|cross|close)\b|\bbi-x\b")}
+_ICON = re.compile(r"\b(?:fa|bi|mdi|icon|glyphicon)-(?:(check|tick|ok)|times|xmark|x|cross|close)\b")
 
 
 def read_html(path: Path, note: Callable[[str], None]) -> Iterator[str]:
@@ -57,8 +57,9 @@ def page_text(raw: IO[bytes], load: Callable[[str], bytes], left_out: Counter[st
     parser.feed("")
     for piece in decoded(raw, _declared_encoding(raw)):
         parser.feed(piece)
-        yield page.lines.take()
-    yield parser.close()
+        yield from page.lines.take()
+    parser.close()
+    yield from page.lines.take()
 
 
 def _declared_encoding(raw: IO[bytes]) -> str | None:
@@ -84,7 +85,7 @@ class _Context(NamedTuple):
     font: str = ""
     is_struck: bool = False
     preformatted: bool = False
-    in_link: bool = False  # to a place in a page
+    link: str = ""
     in_cell: bool = False
     items: ItemList | None = None
     table: Table | None = None
@@ -116,13 +117,13 @@ class _Page:
         else:
             self._write(text, self._open[-1][0])
 
-    def close(self) -> str:
+    def close(self) -> None:
         while len(self._open) > 1:
             self.end("")
-        return self.lines.close()
+        self.lines.end_line()
 
     def _write(self, text: str, context: _Context) -> None:
-        if context.write_to is None or not text:
+        if context.write_to is None or not text or (text in ("#", "¶") and "#" in context.link):  # a heading's anchor
             return
         if context.is_struck:
             context.write_to.pieces.append(STRUCK * bool(text.strip()))
@@ -130,9 +131,10 @@ class _Page:
         self._last_text = text.strip() or self._last_text
         text = in_font(text, context.font)
         if context.preformatted:
+            context.write_to.has_code = True
             text = text.translate(KEEP_SPACES)
         for marks in reversed(context.marks):
-            text = wrap(text, NOTE if marks == RAISED and context.in_link else marks)
+            text = wrap(text, NOTE if marks == RAISED and "#" in context.link else marks)
         context.write_to.pieces.append(text)
 
     def _subtree(self, tag: str, attributes: Attributes) -> Iterator[_Context]:
@@ -199,7 +201,7 @@ class _Page:
             marks=(*outer.marks, marks)[-4:] if marks and outer.marks[-1:] != (NOTE,) else outer.marks,
             font=font.partition(",")[0].strip("'\" "),
             preformatted=outer.preformatted or tag == "pre" or spacing.startswith(("pre", "break-spaces")),
-            in_link=outer.in_link or (tag == "a" and "#" in attributes.get("href", "")),
+            link=attributes.get("href", "") if tag == "a" else outer.link,
         )
 
     def _is_unseen(self, tag: str, attributes: Attributes, names: set[str], outer: _Context) -> bool:
@@ -234,10 +236,11 @@ class _Page:
             if re.search(r"(?i)math|\b(?:la)?tex\b|equation|formula", classes):
                 return "" if self._last_text == f"${alt}$" else f"${alt.strip('$')}$"
             follows_text = outer.write_to and any(piece.strip() for piece in outer.write_to.pieces[-8:])
-            return f" {alt} " if outer.in_cell or follows_text else ""
+            return f" {alt} " if (outer.in_cell or follows_text) and not (outer.link or outer.preformatted) else ""
         if tag in ("i", "svg", "span") and outer.in_cell:
             label = attributes.get("aria-label", "") if tag != "span" or attributes.get("role") == "img" else ""
-            return label or next((icon for icon, pattern in _ICONS.items() if pattern.search(classes)), "")
+            icon = _ICON.search(classes)
+            return label or ("" if not icon else "✓" if icon[1] else "✗")
         return ""
 
     def _table_part(self, tag: str, attributes: Attributes, context: _Context, lines: Lines) -> Iterator[_Context]:
@@ -256,7 +259,7 @@ class _Page:
             at = len(row)  # taken now, because an unclosed cell ends after those that follow it
             row.append(Cell("", columns or 1, rows or 1 << 30))  # a rowspan of 0 means all the rest
             yield context._replace(write_to=inside, in_cell=True, items=None)
-            row[at] = row[at]._replace(text=inside.close())
+            row[at] = row[at]._replace(text=inside.close(), is_code=inside.has_code)
         elif tag == "tr":
             table.rows.append([])
             yield context

@@ -12,7 +12,7 @@ from lxml.etree import _Element
 from xihe.documents.archive import XML_OPTIONS, Archive, attribute, find, name_of, setting
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import office_latex
-from xihe.documents.inline import LOWERED, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
+from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
 from xihe.documents.numbering import Numbering
 from xihe.documents.slides import graphic_text
 
@@ -139,6 +139,8 @@ class _Walker:
         marks = {"superscript": RAISED, "subscript": LOWERED}.get(form.get("vertAlign", ""), "")
         if not marks and re.fullmatch(r"[-+−]?\d*", run.findtext("{*}t", "")):
             marks = _raised_by_hand(run, own)
+        if marks == RAISED and name_of(run.getparent()) == "hyperlink":
+            marks = NOTE
         pieces = []
         for child in run:
             if (name := name_of(child)) in ("footnoteReference", "endnoteReference"):
