@@ -1,37 +1,53 @@
 """Text in whatever encoding it was saved in, and a text file as a document."""
 
+import codecs
 import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from xihe.base.errors import UserError
-from xihe.data.characters import is_garbled
 from xihe.data.records import Row
 
 CHARS_PER_DOCUMENT = 250_000  # a longer file is cut at line ends, so that it is never in memory whole
-ENCODINGS = ["utf_16", "utf_32", "gb18030", "big5", "cp1252"]  # after UTF-8, in order of preference
+HEAD_BYTES = 1 << 20
+# A few letters fit almost any code page, so for them chardet chooses among these alone.
+USUAL_ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5", "cp932", "cp1252"]
+FEW_BYTES = 12  # distinct ones outside ASCII
 
 
-def encoding_of(data: bytes) -> str | None:
-    """None if the bytes are not text. By its own ranking, the library misreads about one short GBK file in seven."""
-    if (text := data.decode(errors="replace")).encode() == data and not is_garbled(text):
-        return "utf-8-sig"  # which needs no library, as the NumPy GPT has none
-    from charset_normalizer import from_bytes
+def encoding_of(data: bytes, is_whole: bool = True) -> str | None:
+    """None if the bytes are not text, or are damaged. Unless `is_whole`, they may end inside a character."""
+    as_utf8, length = codecs.utf_8_decode(data, "ignore", is_whole)
+    in_utf8 = len(as_utf8.encode()) - len(as_utf8.encode("ascii", "ignore"))  # bytes of valid non-ASCII characters
+    non_ascii = length - len(data.decode("ascii", "ignore"))
+    if b"\0" not in data and in_utf8 >= 0.8 * non_ascii:
+        encoding: str | None = "utf-8-sig"  # needs no library, as the NumPy GPT has none. A stray byte is damage
+    else:
+        import chardet
 
-    matches = from_bytes(data, cp_isolation=ENCODINGS, threshold=float("inf"))
-    ranked = sorted(matches, key=lambda match: ENCODINGS.index(match.encoding))
-    return next((match.encoding for match in ranked if not is_garbled(str(match))), None)
+        # Lines of ASCII say nothing of the encoding, and would drown a few Chinese words in an English table.
+        telling = data if b"\0" in data else b"\n".join(line for line in data.split(b"\n") if not line.isascii())
+        encoding = chardet.detect(
+            telling,
+            encoding_era=chardet.EncodingEra.MODERN_WEB,
+            include_encodings=USUAL_ENCODINGS if sum(byte > 127 for byte in set(data)) < FEW_BYTES else None,
+            prefer_superset=True,
+            no_match_encoding=None,
+        )["encoding"]
+    try:
+        if encoding:
+            codecs.getincrementaldecoder(encoding)().decode(data, is_whole)
+    except UnicodeError:
+        return None
+    return encoding
 
 
 def open_text(raw: Any, path: Path) -> TextIO:
     """The first megabyte decides the encoding. A later byte that does not fit it is an error."""
-    head = raw.read(1 << 20)
-    if len(head) == 1 << 20:  # end on a whole character: a newline, with the zero bytes that it has in UTF-16 or 32
-        head = head[: head.rfind(b"\n") + 1] or head.decode(errors="ignore").encode()
-        head += bytes(-len(head) % 4 * (b"\0" in head))
-    if (encoding := encoding_of(head)) is None:
-        raise UserError(f"{path} is garbled, or not text in a known encoding. Save it as UTF-8")
+    head = raw.read(HEAD_BYTES)
+    if (encoding := encoding_of(head, is_whole=len(head) < HEAD_BYTES)) is None:
+        raise UserError(f"{path} is cut off, mixes encodings, or is not text. Save it as UTF-8")
     raw.seek(0)
     return io.TextIOWrapper(raw, encoding)
 
