@@ -4,16 +4,18 @@ import csv
 import datetime
 import gzip
 import io
+import sys
+import zipfile
 
 import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from xihe.base.errors import UserError
-from xihe.data import tables, textfile
+from xihe.data import excel, textfile
 from xihe.data.layouts import parse_record
 from xihe.data.reader import read_records
 from xihe.data.sources import find_files
@@ -51,6 +53,9 @@ SAVED_AS = {
     "spaced.csv": as_csv(TABLE, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "letters.csv": as_csv([["Q", "A"], *EXCHANGES]),
     "plural.csv": as_csv([["Questions", "Answers"], *EXCHANGES]),
+    "unicode text.txt": as_csv(TABLE, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "all quoted.tsv": as_csv(TABLE, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "metadata.csv": as_csv([["Author", "Li"], ["Date", "2024-03-01"], *TABLE]),
     "tabs.csv": as_csv(TABLE, delimiter="\t"),
     "title.csv": as_csv([["FAQ, second draft", ""], [], [" Question", "ANSWER "], *EXCHANGES]),
     "blanks.csv": as_csv([*TABLE[:2], [], ["", " "], *TABLE[2:]]),
@@ -73,6 +78,8 @@ CELL = st.text('a好é,;|\t"\n 0', min_size=1).filter(str.strip)
 @given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_any_value_comes_back_as_it_was_typed(tmp_path_factory, rows, separator):
     content = as_csv([TABLE[0], *rows], delimiter=separator)
+    if separator == "\t" and content.count("\n") > len(rows) + 1:  # if each line is a whole row, it is read as one
+        assume(any(line.count("\t") != 1 for line in content.split("\n") if line.strip("\t")))
     assert read(tmp_path_factory.getbasetemp() / "any.csv", content) == [list(row) for row in rows]
 
 
@@ -129,7 +136,15 @@ def test_every_visible_sheet_with_a_header_is_read_and_no_table_is_passed_over(t
         ((-1234567.5, "#,##0.0"), "-1,234,567.5"),
         (True, "TRUE"),
         ((datetime.time(9, 30), "hh:mm"), "09:30"),
-        (datetime.datetime(2024, 3, 1), "2024-03-01"),
+        (datetime.date(2024, 3, 1), "2024-03-01"),
+        ((datetime.date(2024, 3, 1), "mm-dd-yy"), "2024-03-01"),  # the short date of the reader's own region
+        ((datetime.date(2024, 3, 1), "mmm-yy"), "Mar-24"),
+        ((datetime.date(2027, 5, 4), 'm"月"d"日"'), "5月4日"),
+        ((datetime.time(21, 0), "h:mm AM/PM"), "9:00 PM"),
+        ((datetime.timedelta(hours=36, minutes=5), "[h]:mm"), "36:05"),
+        ((19.9, '"$"#,##0.00'), "$19.90"),
+        ((-1200, openpyxl.styles.numbers.BUILTIN_FORMATS[44]), "$(1,200.00)"),
+        (("Li", '"Dr "@'), "Dr Li"),
     ],
 )
 def test_a_spreadsheets_value_is_the_one_that_it_shows(tmp_path, cell, shown):
@@ -137,7 +152,7 @@ def test_a_spreadsheets_value_is_the_one_that_it_shows(tmp_path, cell, shown):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"), [("#N/A", "holds the error"), ((5, '"$"0'), "Format it as text"), ("=1+1", "is empty")]
+    ("cell", "cause"), [("#N/A", "holds the error"), ((5, "[DBNum2]0"), "Format it as text"), ("=1+1", "is empty")]
 )
 def test_a_cell_that_cannot_be_read_is_named_only_if_it_is_used(tmp_path, cell, cause):
     assert read(workbook(tmp_path / "a.xlsx", A=[[*TABLE[0], "price"], ["Q", "A", cell]])) == [["Q", "A"]]
@@ -146,7 +161,7 @@ def test_a_cell_that_cannot_be_read_is_named_only_if_it_is_used(tmp_path, cell, 
 
 
 def test_a_workbook_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(excel, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks to more"):
         read(workbook(tmp_path / "a.xlsx", A=TABLE))
 
@@ -195,7 +210,7 @@ def test_the_same_bytes_under_another_suffix_are_not_served_from_the_cache(tmp_p
         assert load_data([str(tmp_path / name)], tokenizer, 64).kind == kind
 
 
-def test_a_folder_means_its_rows_and_its_text_only_when_it_has_none(tmp_path):
+def test_a_readme_counts_only_in_a_folder_without_rows(tmp_path):
     for name, content in {"README.md": "About", "credits.tsv": "title\tauthor\n", "~$faq.xlsx": "lock"}.items():
         (tmp_path / name).write_text(content)
     assert find_files([str(tmp_path)]) == [tmp_path / "README.md"]
@@ -204,3 +219,145 @@ def test_a_folder_means_its_rows_and_its_text_only_when_it_has_none(tmp_path):
         find_files([str(tmp_path)])
     (tmp_path / "faq.csv").write_text("question,answer\n")
     assert find_files([str(tmp_path)]) == [tmp_path / "faq.csv"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,type,content\n1,text,Prime the pump.\n2,text,Close the valve.\n3,table,Flow is 3 litres.\n",
+        "type,body\ntext,Hello\ntable,World\n",
+        ",type,body\n0,text,Hello\n",
+        "type,body\n\ntext,Prime the pump.\n\ntable,Flow\n",
+        "Parts\nid,type,body\n1,image,a\n2,text,b\n3,image,c\n",
+        "id,type,grade\n1,question,A\n2,task,B\n",
+        "1,text,Prime the pump.\n2,table,Flow\n",
+        "word\napple\ntext\npear\n",
+    ],
+)
+def test_a_data_row_is_never_taken_for_the_header(tmp_path, monkeypatch, content):
+    def is_header(names):
+        return "text" in names or {"question", "a"} <= set(names)
+
+    monkeypatch.setattr("xihe.data.formats.is_layout", is_header)
+    with pytest.raises(UserError, match="needs a header row .* have: (id, type|type, body|1, text|word)"):
+        read(tmp_path / "a.csv", content)
+
+
+@pytest.mark.parametrize(
+    "above", ["", "Corpus\n", "Corpus\nSecond draft\n\n", "Author,Li\n\n"], ids=["none", "title", "two", "pair"]
+)
+@pytest.mark.parametrize("table", ["text\nOne\nTwo\n", "id,text\n1,One\n2,Two\n"], ids=["narrow", "wide"])
+def test_a_header_of_one_known_word_is_found_under_a_title(tmp_path, capsys, above, table):
+    assert read(tmp_path / "a.csv", above + table) == ["One", "Two"]
+    assert ("above the header" in capsys.readouterr().err) == bool(above)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [['"Stop," she said. Who?', "Ann"], ["Q", "A"]],
+        [['"Unclosed', "A"], ["Q", "A2"]],
+        [["Opens with?", '"A quote'], ["Q", "A2"], ["Size?", '12"']],
+        [["Title?", '"Hamlet"'], ["Q", "A2"]],
+    ],
+)
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
+def test_a_tab_separated_value_may_open_with_a_quote(tmp_path, rows, name):
+    typed = "".join("\t".join(row) + "\n" for row in [TABLE[0], *rows])
+    assert read(tmp_path / name, typed) == rows
+    assert read(tmp_path / name, as_csv([TABLE[0], *rows], delimiter="\t")) == rows
+
+
+def test_prose_that_has_a_table_in_it_stays_a_document(tmp_path):
+    prose = "How to write the file\nUse two columns:\nquestion\tanswer\nWhy?\tBecause.\nThen save it."
+    assert read(tmp_path / "a.txt", prose) == [prose]
+
+
+@pytest.mark.parametrize(
+    ("rows", "encoding"),
+    [
+        ([["What’s the policy?", "You can’t return it."], ["How do I store it?", "Below 25°C."]], "cp1252"),
+        ([["How much?", "½ cup"]], "cp1252"),
+        ([["What is the A股 market?", "Mainland shares."], ["What is a U盘 for?", "Files."]], "utf-8"),
+        ([["What does Ã© mean?", "It is é, misread."]], "utf-8"),
+        ([*[["How do I reset it?", "Hold the button."]] * 9, ["What is 机器学习方法?", "A field."]], "gbk"),
+        ([["Как дела?", "Всё хорошо, спасибо за вопрос."]], "cp1251"),
+        ([["天気は？", "今日はいい天気ですね。"]], "shift_jis"),
+    ],
+)
+def test_a_small_table_is_read_in_its_own_encoding(tmp_path, capsys, rows, encoding):
+    assert read(tmp_path / "a.csv", as_csv([TABLE[0], *rows]).encode(encoding)) == rows
+    assert ("read as" in capsys.readouterr().err) == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize(
+    "content", [POEM.encode()[:-1], "It’s Ann’s, isn’t it? ".encode() + b"Caf\xe9 too."], ids=["cut", "stray byte"]
+)
+def test_damaged_utf8_is_refused_and_not_read_as_another_encoding(tmp_path, content):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read(tmp_path / "a.txt", content)
+
+
+def test_utf8_is_read_without_chardet_wherever_the_head_ends(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    for size in range(1, 9):
+        monkeypatch.setattr(textfile, "HEAD_BYTES", size)
+        assert read(tmp_path / "a.txt", POEM) == [POEM]
+
+
+def edited(path, rows, merge=(), hide=()):
+    book = openpyxl.load_workbook(workbook(path, A=rows))
+    for cells in merge:
+        book["A"].merge_cells(cells)
+    for key in hide:
+        (book["A"].row_dimensions if isinstance(key, int) else book["A"].column_dimensions)[key].hidden = True
+    book.save(path)
+    return path
+
+
+TASKS = [
+    ["instruction", "input", "output"],
+    *(["Translate", "cat", "chat"], [None, "dog", "chien"], [None, "bird", "oiseau"]),
+    *(["Plural", "cat", "cats"], [None, "dog", "dogs"]),
+]
+TASK_CHATS = [
+    *(["Translate\ncat", "chat"], ["Translate\ndog", "chien"], ["Translate\nbird", "oiseau"]),
+    *(["Plural\ncat", "cats"], ["Plural\ndog", "dogs"]),
+]
+
+
+def test_a_merged_cell_counts_in_each_row_that_it_spans(tmp_path):
+    assert read(edited(tmp_path / "a.xlsx", TASKS, ["A2:A4", "A5:A6"])) == TASK_CHATS
+    assert read(edited(tmp_path / "a.xlsx", TASKS, ["A2:A4", "A5:A6"], hide=[2])) == TASK_CHATS[1:]
+
+
+def test_a_merged_title_a_tall_header_and_a_tall_row_each_count_once(tmp_path):
+    rows = [["FAQ", None], TABLE[0], [None, None], ["Q1", "A1"], [None, None], ["Q2", "A2"]]
+    merge = ["A1:B1", "A2:A3", "B2:B3", "A4:A5", "B4:B5"]
+    assert read(edited(tmp_path / "a.xlsx", rows, merge)) == [["Q1", "A1"], ["Q2", "A2"]]
+
+
+def test_what_is_hidden_is_left_out_and_named_from_the_cache_too(tmp_path, tokenizer, capsys):
+    rows = [["question", "input", "answer"], ["Q1", "draft", "A1"], ["Old?", "", "old"], ["Q2", "draft", "A2"]]
+    path = edited(tmp_path / "a.xlsx", rows, hide=[3, "B"])
+    assert read(path) == [["Q1", "A1"], ["Q2", "A2"]]
+    for _ in range(2):
+        capsys.readouterr()
+        assert len(load_data([str(path)], tokenizer, 64)) == 2
+        said = capsys.readouterr().err
+        assert "left out 1 hidden row(s) of sheet A" in said and "hidden column(s) B" in said
+
+
+def test_a_date_format_that_chinese_excel_names_by_number_alone(tmp_path):
+    source = workbook(tmp_path / "a.xlsx", A=[TABLE[0], ["Q", (45352, "0.00")]])
+    with zipfile.ZipFile(source) as before, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as after:
+        for name in before.namelist():
+            after.writestr(name, before.read(name).replace(b'numFmtId="2"', b'numFmtId="31"'))
+    assert read(tmp_path / "b.xlsx") == [["Q", "2024年3月1日"]]
+
+
+def test_a_workbook_that_counts_days_from_1904(tmp_path):
+    book = openpyxl.load_workbook(workbook(tmp_path / "a.xlsx", A=[TABLE[0], ["Q", datetime.date(2024, 3, 1)]]))
+    book.epoch = openpyxl.utils.datetime.MAC_EPOCH
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [["Q", "2024-03-01"]]

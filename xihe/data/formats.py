@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from xihe.base.errors import UserError
+from xihe.data.excel import excel_rows
 from xihe.data.jsonfile import json_rows
 from xihe.data.layouts import EXPECTED, RENAME, is_layout
 from xihe.data.records import Note, Row
-from xihe.data.tables import IsHeader, NoHeader, csv_rows, excel_rows, parquet_rows
+from xihe.data.tables import IsHeader, NoHeader, csv_rows, is_tab_separated, parquet_rows
 from xihe.data.textfile import open_text, text_rows
 
 Layouts = Iterable[Sequence[str]]  # the columns that each must have
@@ -23,7 +24,7 @@ _SUFFIXES = {
     "excel": (".xlsx", ".xlsm"),
     "text": (".txt", ".md"),
     "old table": (".xls", ".ods", ".numbers"),
-    "document": (".pdf", ".docx", ".doc", ".html", ".htm", ".png", ".jpg", ".jpeg"),
+    "document": (".pdf", ".docx", ".doc", ".pptx", ".epub", ".html", ".htm", ".png", ".jpg", ".jpeg"),
 }
 
 
@@ -37,9 +38,12 @@ def format_of(path: Path) -> str | None:
 
 
 def read_rows(path: Path, columns: Sequence[str] = (), note: Note = lambda _: None) -> Iterator[Row]:
-    """A table's header is the row with these `columns`, or by default with those of any layout."""
+    """A table's header is the row with these `columns`, or by default with those of any layout.
+
+    `note` is told what was left out, such as hidden rows, and which encoding was guessed.
+    """
     try:
-        yield from _rows(path, (lambda names: set(columns) <= set(names)) if columns else is_layout)
+        yield from _rows(path, (lambda names: set(columns) <= set(names)) if columns else is_layout, note)
     except NoHeader as miss:
         wanted, found = ", ".join(columns) or EXPECTED, ", ".join(miss.args[:20]) or "nothing"
         problem = f"{path} needs a header row that names: {wanted}. Its first rows have: {found}"
@@ -50,14 +54,14 @@ def read_rows(path: Path, columns: Sequence[str] = (), note: Note = lambda _: No
         raise UserError(f"{path} is cut off, or mixes encodings ({error}). Save it as UTF-8") from None
 
 
-def _rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
+def _rows(path: Path, is_header: IsHeader, note: Note) -> Iterator[Row]:
     match form := format_of(path):
         case "old table":
             raise UserError(f"{path}: {path.suffix} is not read. Save it as .xlsx or .csv")
         case "document":
             raise UserError(f"{path} is a document. Turn it into rows with prepare_text.py first")
         case "excel":
-            yield from excel_rows(path, is_header)
+            yield from excel_rows(path, is_header, note)
         case "parquet":
             yield from parquet_rows(path)
         case _:
@@ -66,10 +70,14 @@ def _rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
                 is_json = form == "text" and re.match(rb'\W{0,8}?[\s\[]*\{\s*"', raw.peek(64).replace(b"\0", b""))
                 if form in ("json", None) or is_json:
                     yield from json_rows(raw, path)
-                elif form == "csv":
-                    yield from csv_rows(open_text(raw, path), path, is_header)
+                    return
+                text = open_text(raw, path)
+                if not text.encoding.lower().startswith("utf"):
+                    note(f"read as {text.encoding}. If that is wrong, save it as UTF-8")
+                if form == "csv" or (".txt" in path.name.lower() and is_tab_separated(text, path, is_header)):
+                    yield from csv_rows(text, path, is_header, note)
                 else:
-                    yield from text_rows(open_text(raw, path))
+                    yield from text_rows(text)
 
 
 def find_layout(path: Path, layouts: Layouts) -> tuple[Sequence[str], set[str]]:

@@ -1,25 +1,22 @@
-"""The rows of CSV, Excel and Parquet files, with their values as they were typed."""
+"""A table's header and the rows under it, and the CSV and Parquet files that hold them. Values stay as typed."""
 
 import csv
-import datetime
+import io
 import re
-import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing
-from decimal import ROUND_HALF_UP, Context, Decimal
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
 from xihe.base.errors import UserError
-from xihe.data.records import BadRow, Row
+from xihe.data.records import Note, Row
 from xihe.data.values import MAX_ROW_CHARS
 
 IsHeader = Callable[[Collection[str]], bool]
 Cells = tuple[str, list[Any]]  # where, and what: text, or a BadRow to raise if that cell is ever used
 HEADER_ROWS = 30  # a title and notes may stand above the header
-MAX_UNPACKED_BYTES = 1 << 30
+_HEAD_CHARS = 1 << 20
+_QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
 
 
 class NoHeader(Exception):
@@ -30,23 +27,51 @@ def _names(cells: list[Any]) -> list[str]:
     return [str(cell).strip(' \t\n\xa0\ufeff":：').lower() for cell in cells]
 
 
-def _find_header(lines: Iterator[Cells], is_header: IsHeader) -> list[Any]:
-    widest: list[str] = []
-    for _, cells in islice(lines, HEADER_ROWS):
-        if is_header(_names(cells)):
-            return cells
-        widest = max(widest, [str(cell)[:30] for cell in cells if cell], key=len)
-    raise NoHeader(*widest)
+def _width(names: list[str]) -> int:
+    return sum(map(bool, names))
 
 
-def _under_header(lines: Iterator[Cells], is_header: IsHeader) -> Iterator[Row]:
-    names = _names(_find_header(lines, is_header))
+def _looks_like_data(rows: list[list[str]], at: int, is_header: IsHeader) -> bool:
+    """A value may happen to be a known name, as in `1,text,Prime the pump.` A real header may show one sign or two."""
+    names, above = rows[at], rows[:at]
+    # The columns without which this would be no header.
+    keys = [n for n, name in enumerate(names) if name and not is_header([other for other in names if other != name])]
+    is_under_row = at > 0 and _width(above[-1]) > 0
+    words = [n for n in keys if len(names[n]) > 1]  # a column A may well hold the value A
+    repeats = sum(row != names and row[n : n + 1] == [names[n]] for row in rows[at + 1 :] for n in words)
+    signs = [
+        len(keys) == 1,  # one word is all that is known
+        any(re.fullmatch(r"[-+]?\d[\d.,:/-]*", name) for name in names),  # a number
+        any(len(name) > 40 or name.endswith(tuple(".?!。？！")) for name in names),  # a sentence
+        min(repeats, 2),  # the word is also a value further down its column
+        # A title is one cell. A wider row may be the real header, with names that are not known.
+        (1 + is_under_row) * (any(_width(row) > 1 for row in above) or (_width(names) == 1 and at > 1)),
+    ]
+    return sum(signs) >= 3
+
+
+def _find_header(head: list[Cells], is_header: IsHeader) -> int:
+    rows = [_names(cells) for _, cells in head]
+    for at, names in enumerate(rows[:HEADER_ROWS]):
+        if is_header(names):
+            if not _looks_like_data(rows, at, is_header):
+                return at
+            if any(_width(row) > 1 for row in rows[:at]):
+                head = head[:at]  # the real header is among these
+            break
+    raise NoHeader(*max(([str(cell)[:30] for cell in cells if cell] for _, cells in head), key=len, default=()))
+
+
+def under_header(lines: Iterator[Cells], is_header: IsHeader, note: Note) -> Iterator[Row]:
+    head = list(islice(lines, 2 * HEADER_ROWS))
+    at = _find_header(head, is_header)
+    if titles := sum(any(_names(cells)) for _, cells in head[:at]):
+        note(f"left out {titles} row(s) above the header in {head[at][0]}")
+    names = _names(head[at][1])
     twice = next((name for name in names if name and names.count(name) > 1), None)
-    for place, cells in lines:
-        if (
-            not any(str(cell).strip() for cell in cells) or _names(cells) == names
-        ):  # blank, or the header again where files were joined
-            continue
+    for place, cells in chain(head[at + 1 :], lines):
+        if not any(str(cell).strip() for cell in cells) or _names(cells) == names:
+            continue  # blank, or the header again where files were joined
         if twice:
             yield Row(place, problem=f"the header names the column {twice!r} twice")
         elif any(str(cell).strip() for cell in cells[len(names) :]):
@@ -56,6 +81,7 @@ def _under_header(lines: Iterator[Cells], is_header: IsHeader) -> Iterator[Row]:
 
 
 def _csv_lines(text: TextIO, path: Path, **dialect: Any) -> Iterator[Cells]:
+    csv.field_size_limit(MAX_ROW_CHARS)
     text.seek(0)
     reader, line = csv.reader(text, **dialect), 1
     try:
@@ -68,71 +94,60 @@ def _csv_lines(text: TextIO, path: Path, **dialect: Any) -> Iterator[Cells]:
         ) from None
 
 
-def csv_rows(text: TextIO, path: Path, is_header: IsHeader) -> Iterator[Row]:
+def _head(text: TextIO, path: Path, separator: str) -> list[Cells]:
+    text.seek(0)
+    return list(islice(_csv_lines(io.StringIO(text.read(_HEAD_CHARS)), path, delimiter=separator), 2 * HEADER_ROWS))
+
+
+def _quotes_are_text(text: TextIO, path: Path, header: list[str]) -> bool:
+    """Excel and pandas quote a tab-separated value as in CSV, when they must. Most other programs never do."""
+    unclosed = ragged = stray = doubled = needless = in_table = False
+    for _, cells in _csv_lines(text, path, delimiter="\t", quoting=csv.QUOTE_NONE):
+        opened = [cell for cell in cells if cell.startswith('"')]
+        if not in_table:
+            if (in_table := _names(cells) == _names(header)) and opened:
+                return False  # every value is quoted
+            continue
+        for cell in opened:
+            if not (quoted := _QUOTED.match(cell)):
+                unclosed = True
+            elif quoted.end() < len(cell):  # "Stop," she said.
+                stray = True
+            else:
+                doubled, needless = doubled or '""' in cell, needless or "," not in cell
+        ragged |= unclosed and any(cells) and (len(cells) != len(header) or len(header) == 1 or not cells[0])
+        if ragged:
+            return False  # a quoted value holds line breaks or tabs
+    return unclosed or stray or (needless and not doubled)
+
+
+def csv_rows(text: TextIO, path: Path, is_header: IsHeader, note: Note) -> Iterator[Row]:
     """Use the separator that gives a known header; if several do, the one that gives most columns."""
-    csv.field_size_limit(MAX_ROW_CHARS)
     headers, misses = {}, []
-    for separator in "\t,;|" if ".tsv" in path.name.lower() else ",\t;|":
+    for separator in ",\t;|" if ".csv" in path.name.lower() else "\t,;|":
         try:
-            headers[separator] = _find_header(_csv_lines(text, path, delimiter=separator), is_header)
+            head = _head(text, path, separator)
+            headers[separator] = head[_find_header(head, is_header)][1]
         except NoHeader as miss:
             misses.append(miss.args)
     if not headers:
         raise NoHeader(*max(misses, key=len))
     separator, header = max(headers.items(), key=lambda found: len(found[1]))
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed by hand, as "a, b"
-    lines = _csv_lines(text, path, delimiter=separator, skipinitialspace=spaced, strict=True)
-    yield from _under_header(lines, is_header)
+    quoting = csv.QUOTE_NONE if separator == "\t" and _quotes_are_text(text, path, header) else csv.QUOTE_MINIMAL
+    lines = _csv_lines(text, path, delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True)
+    yield from under_header(lines, is_header, note)
 
 
-def _as_shown(cell: Any) -> Any:
-    """A spreadsheet keeps 3.10 as 3.1 with a format, 007 as 7, and 50% as 0.5."""
-    value = cell.value
-    if cell.data_type == "e":
-        return BadRow(f"cell {cell.coordinate} holds the error {value}")
-    if value is None or isinstance(value, str):
-        return (value or "").replace("_x000D_", "")  # how a carriage return is stored
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.date | datetime.time):
-        text = str(value).removesuffix(" 00:00:00")
-        return text.removesuffix(":00") if ":" in text and "s" not in cell.number_format.lower() else text
-    style = re.sub(r"_.|\\ ", "", cell.number_format.partition(";")[0])
-    if isinstance(value, int | float) and style in ("General", "@"):
-        return f"{value:.15g}"
-    if isinstance(value, int | float) and (plain := re.fullmatch(r"(#,##)?(0+)(\.0+)?(%?)", style)):
-        commas, digits, decimals, percent = plain.groups("")
-        places = Decimal("1" + decimals)
-        shown = (Decimal(f"{value:.15g}") * (100 if percent else 1)).quantize(places, ROUND_HALF_UP, Context(prec=400))
-        return f"{shown:0{len(digits + decimals)}{',' * bool(commas)}f}{percent}"
-    return BadRow(f"cell {cell.coordinate} is shown as {cell.number_format!r}, which is not read. Format it as text")
-
-
-def excel_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
-    """Every visible sheet that has a header. Formulas give their saved results."""
-    import openpyxl
-
+def is_tab_separated(text: TextIO, path: Path, is_header: IsHeader) -> bool:
+    """Whether a .txt file is a table with a known header, as Excel saves "Unicode Text", and not prose that has one."""
+    head = _head(text, path, "\t")
+    text.seek(0)
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise UserError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GB. Save it as CSV")
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheets, misses = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"], {}
-            for sheet in sheets:
-                sheet.reset_dimensions()  # some writers state too small a size, which would cut the table short
-                lines = ((f"sheet {sheet.title}, row {n}", list(map(_as_shown, row))) for n, row in enumerate(sheet, 1))
-                try:
-                    yield from _under_header(lines, is_header)
-                except NoHeader as miss:
-                    misses[sheet.title] = miss.args
-    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError, zlib.error) as error:
-        raise UserError(f"{path} is damaged, or has a password ({error}). Save it again from the spreadsheet") from None
-    if len(misses) == len(sheets):
-        raise NoHeader(*max(misses.values(), key=len, default=()))
-    for title, cells in misses.items():
-        if len(cells) > 1:  # a single column is notes, but this looks like data
-            problem = f"no known header among {', '.join(cells[:9])}. Rename its columns, or hide the sheet"
-            yield Row(f"sheet {title}", problem=problem)
+        at = _find_header(head, is_header)
+    except NoHeader:
+        return False
+    return len(head[at][1]) > 1 and sum(len(cells) == 1 for _, cells in head) <= 1 + len(head) // 10
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
