@@ -17,7 +17,7 @@ from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint, fingerprint
 from xihe.data.batch import Batch, PairBatch, Sample
-from xihe.data.cache import TokenFile, digest
+from xihe.data.cache import TokenFile, digest, token_files
 from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.mixing import mix, weighted_sources
 from xihe.data.options import SplitOptions
@@ -97,8 +97,9 @@ class Dataset:
     def hashes(self) -> np.ndarray:
         """A hash of each record that a sample comes from, and of each such chat's opening question."""
         found = [] if self.kind == "text" else [self.samples["origin"]]
-        for number, file in enumerate(self.files):
-            starts = self.samples["start"][self.file_of == number]
+        ends = np.bincount(self.file_of, minlength=len(self.files)).cumsum()
+        starts_by_file = np.split(self.samples["start"][np.argsort(self.file_of, kind="stable")], ends[:-1])
+        for file, starts in zip(self.files, starts_by_file, strict=True):
             found.append(file.record_hashes()[np.searchsorted(file.records["start"], starts, "right") - 1])
         return np.concatenate(found)
 
@@ -213,7 +214,7 @@ def load_data(
     fields: Fields = NO_FIELDS,
 ) -> Dataset | Pairs:
     """Documents, chats or pairs, as the files hold. They must all be of one kind, and of `kind` if that is given."""
-    files = [TokenFile(path, tokenizer, skip_bad_rows, fields) for path in find_files(paths, fields)]
+    files = token_files(find_files(paths, fields), tokenizer, skip_bad_rows, fields)
     everything = Dataset.cut(_common_kind(files, kind), files, max_seq_len)
     usable = everything.samples["targets"] > 0
     data: Dataset | Pairs

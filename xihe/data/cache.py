@@ -2,17 +2,22 @@
 
 import hashlib
 import inspect
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
 
 from xihe.base.console import log, progress_bar
-from xihe.base.files import atomic_folder, atomic_write, file_fingerprint, fingerprint, read_json, write_json
+from xihe.base.files import atomic_folder, file_fingerprint, fingerprint
 from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import format_of
 from xihe.data.layouts import parse_record
@@ -23,6 +28,9 @@ from xihe.data.tokenizer import Tokenizer
 RECORD = np.dtype([("start", "<i8"), ("length", "<i8"), ("origin", "<u8")])
 HASH = np.dtype("<u8")
 _CHARS_PER_CHUNK = 1_000_000
+_CHECKSUM_BYTES = 4
+_MAX_OPEN_MAPS = 64  # each keeps its file open, and a process may be allowed as few as 256
+_MAX_FILES_NAMED = 10
 
 
 def cache_home() -> Path:
@@ -38,44 +46,102 @@ def code_fingerprint(*things: Any) -> str:
     return fingerprint(*(file_fingerprint(Path(inspect.getfile(thing))) for thing in things))
 
 
-def _mapped(path: Path, dtype: Any) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+@cache
+def _reader_fingerprint() -> str:
+    """The reader's own code is part of each key, so an upgrade can never be served stale tokens."""
+    return fingerprint(*map(file_fingerprint, sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def _checksum(file: IO[bytes], size: int) -> bytes:
+    crc = 1  # not 0, which is also what a zeroed file would end with
+    for start in range(0, size, 1 << 20):
+        crc = zlib.crc32(file.read(min(1 << 20, size - start)), crc)
+    return crc.to_bytes(_CHECKSUM_BYTES)
+
+
+@contextmanager
+def _checked_write(path: Path) -> Iterator[IO[bytes]]:
+    """Each file ends with its checksum, so one that a crash or the disk has damaged is never used."""
+    with path.open("w+b") as file:
+        yield file
+        size = file.tell()
+        file.seek(0)
+        checksum = _checksum(file, size)
+        file.seek(size)
+        file.write(checksum)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _checksum(file, path.stat().st_size - _CHECKSUM_BYTES) == file.read()
+    except FileNotFoundError:
+        return False
+
+
+def _loaded(path: Path, dtype: Any) -> np.ndarray:
+    return np.frombuffer(memoryview(path.read_bytes())[:-_CHECKSUM_BYTES], dtype)
+
+
+@lru_cache(_MAX_OPEN_MAPS)
+def _mapped(path: Path, dtype: str) -> np.ndarray:
+    length = (path.stat().st_size - _CHECKSUM_BYTES) // np.dtype(dtype).itemsize
+    return np.asarray(np.memmap(path, dtype, "r", shape=length)) if length else np.empty(0, dtype)
 
 
 class TokenFile:
     """A data file's `tokens`, which of them are targets, and where its `records` lie. A pair is two records."""
 
-    def __init__(self, path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fields = NO_FIELDS) -> None:
+    def __init__(
+        self, path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fields = NO_FIELDS, quiet: bool = False
+    ) -> None:
         self.path = path
         self.fingerprint = file_fingerprint(path)
-        # The reader's own code is part of the key, so an upgrade can never be served stale tokens.
-        code = [file_fingerprint(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
         cache_home().mkdir(parents=True, exist_ok=True, mode=0o700)  # tokens are the user's text
         day = tokenizer.format.training_day
-        key = fingerprint(self.fingerprint, format_of(path), vars(fields), tokenizer.fingerprint, day, code)
+        form = format_of(path), path.suffixes
+        key = fingerprint(self.fingerprint, form, vars(fields), tokenizer.fingerprint, day, _reader_fingerprint())
         self._folder = cache_home() / key
-        self._lock = FileLock(f"{self._folder}.lock")  # ranks wait while one of them tokenizes
-        with self._lock:
-            if not self._folder.exists():
+
+        def tokenize() -> None:
+            if not quiet:
                 log(f"Tokenizing {path}")
-                with atomic_folder(self._folder) as draft:
-                    _tokenize(path, tokenizer, skip_bad_rows, fields, draft)
-        facts = read_json(self._folder / "facts.json")
+            shutil.rmtree(self._folder, ignore_errors=True)
+            with atomic_folder(self._folder) as draft:
+                _tokenize(path, tokenizer, skip_bad_rows, fields, draft)
+
+        self._ensure(["facts.bin", "records.bin", "tokens.bin", "targets.bin"], tokenize)
+        _mapped.cache_clear()  # a file that was built again is another file under the same name
+        facts = json.loads(_loaded(self._folder / "facts.bin", np.uint8).tobytes())
         self.kind: Kind | None = facts["kind"]
         self.skipped = Skipped(**facts["skipped"])
+        self.notes: list[str] = facts["notes"]
+        self.records = _loaded(self._folder / "records.bin", RECORD)
+        self._dtype: str = facts["dtype"]
         if self.skipped.count and not skip_bad_rows:
             raise bad_row_error(path, self.skipped.examples[0])
         self.skipped.report(path)
-        for note in facts["notes"]:
-            log(f"{path}: {note}")
-        if facts["untrained"]:
-            log(
-                f"{path}: {facts['untrained']:,} earlier answer(s) are context, not targets, because the model's chat "
-                "template drops their reasoning or text from the history. To train on one, end a row with it."
-            )
-        self.tokens = _mapped(self._folder / "tokens.bin", facts["dtype"])
-        self.is_target = _mapped(self._folder / "targets.bin", np.bool_)
-        self.records = _mapped(self._folder / "records.bin", RECORD)
+        if not quiet:
+            _log_notes([self])
+
+    def _ensure(self, names: list[str], build: Callable[[], None]) -> None:
+        """Build these files if they are missing or damaged."""
+        paths = [self._folder / name for name in names]
+        if all(map(_is_whole, paths)):
+            return
+        with FileLock(f"{self._folder}.lock"):  # ranks wait while one of them builds
+            if not all(map(_is_whole, paths)):
+                if any(path.exists() for path in paths):
+                    log(f"The cached tokens of {self.path} are damaged, and are made again")
+                build()
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return _mapped(self._folder / "tokens.bin", self._dtype)
+
+    @property
+    def is_target(self) -> np.ndarray:
+        return _mapped(self._folder / "targets.bin", "bool")
 
     def record(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         start, length, _ = self.records[index].item()
@@ -83,10 +149,11 @@ class TokenFile:
 
     def scan(self) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
         """Every record's start, origin, tokens and targets. Read, not mapped: mapped pages would pile up in memory."""
+        dtype = np.dtype(self._dtype)
         with (self._folder / "tokens.bin").open("rb") as tokens, (self._folder / "targets.bin").open("rb") as targets:
             for record in self.records:
                 start, length, origin = record.item()
-                ids = np.frombuffer(tokens.read(length * self.tokens.itemsize), self.tokens.dtype)
+                ids = np.frombuffer(tokens.read(length * dtype.itemsize), dtype)
                 yield start, origin, ids, np.frombuffer(targets.read(length), np.bool_)
 
     def record_hashes(self) -> np.ndarray:
@@ -96,11 +163,34 @@ class TokenFile:
     def derived(self, key: str, dtype: np.dtype, compute: Callable[[], Iterable[Any]]) -> np.ndarray:
         """A table computed from the tokens, cached beside them."""
         path = self._folder / f"{key}.bin"
-        with self._lock:
-            if not path.exists():
-                with atomic_write(path) as file:
-                    file.write(np.fromiter(compute(), dtype).tobytes())
-        return _mapped(path, dtype)
+
+        def write() -> None:
+            table = np.fromiter(compute(), dtype)
+            with _checked_write(path) as file:
+                file.write(table.tobytes())
+
+        self._ensure([path.name], write)
+        return _loaded(path, dtype)
+
+
+def token_files(paths: Sequence[Path], tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fields) -> list[TokenFile]:
+    """Many files get one line in the log, and one for each thing that was left out of them."""
+    if len(paths) <= _MAX_FILES_NAMED:
+        return [TokenFile(path, tokenizer, skip_bad_rows, fields) for path in paths]
+    log(f"Reading {len(paths):,} files")
+    with progress_bar(iterable=paths, unit=" files") as bar:
+        files = [TokenFile(path, tokenizer, skip_bad_rows, fields, quiet=True) for path in bar]
+    _log_notes(files)
+    return files
+
+
+def _log_notes(files: Sequence[TokenFile]) -> None:
+    paths_of: dict[str, list[Path]] = {}
+    for file in files:
+        for note in file.notes:
+            paths_of.setdefault(note, []).append(file.path)
+    for note, (first, *others) in paths_of.items():
+        log(f"{first} and {len(others):,} more file(s): {note}" if others else f"{first}: {note}")
 
 
 def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -140,9 +230,9 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fie
     records = read_records(path, parse_one_kind, skipped if skip_bad_rows else None, fields=fields, note=notes.append)
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     with (
-        (folder / "tokens.bin").open("wb") as tokens,
-        (folder / "targets.bin").open("wb") as targets,
-        (folder / "records.bin").open("wb") as index,
+        _checked_write(folder / "tokens.bin") as tokens,
+        _checked_write(folder / "targets.bin") as targets,
+        _checked_write(folder / "records.bin") as index,
         progress_bar(unit=" rows") as bar,
     ):
         for chunk in _chunks(records):
@@ -154,8 +244,10 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fie
                 start += len(ids)
                 untrained += left_out * (kind == "chat")
             bar.update(len(chunk))
-        for file in (tokens, targets, index):
-            file.flush()
-            os.fsync(file.fileno())
-    facts = {"kind": kind, "dtype": dtype, "skipped": asdict(skipped), "untrained": untrained, "notes": notes}
-    write_json(folder / "facts.json", facts)
+    if untrained:
+        notes.append(
+            f"{untrained:,} earlier answer(s) are context, not targets, because the model's chat template drops their "
+            "reasoning or text from the history. To train on one, end a row with it."
+        )
+    with _checked_write(folder / "facts.bin") as file:
+        file.write(json.dumps({"kind": kind, "dtype": dtype, "skipped": asdict(skipped), "notes": notes}).encode())

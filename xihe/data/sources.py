@@ -1,16 +1,24 @@
 """From the paths that the user typed to the data files that they mean."""
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import UnknownColumns, format_of, read_rows
+from xihe.data.layouts import parse_record
+from xihe.data.reader import Skipped, read_records
+from xihe.data.records import Kind
 
 # Skipped: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
 _SYSTEM_FILES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?", re.I)
+_MAX_METADATA_BYTES = 1 << 16
 
 
 def named_paths(typed: Sequence[str]) -> list[Path]:
@@ -63,15 +71,46 @@ def holds_rows(path: Path, fields: Fields = NO_FIELDS) -> bool:
     return True
 
 
+def text_files(paths: Sequence[Path], beside_rows: bool) -> list[Path]:
+    """Those that are not empty. Beside files of rows, a README or a licence only describes them."""
+    texts = [path for path in paths if format_of(path) == "text" and path.stat().st_size]
+    return [path for path in texts if not (beside_rows and _ABOUT_THE_DATA.fullmatch(path.name))]
+
+
+def _first_kind(path: Path, fields: Fields) -> Kind | None:
+    records = read_records(path, parse_record, Skipped(), fields=fields, note=lambda _: None)
+    return next((record.kind for record in records), None)
+
+
+def _is_of_kind(text_file: Path, kind: Kind | None, fields: Fields) -> bool:
+    """A .txt file may be a table or JSON. One that cannot be read is neither."""
+    with suppress(UserError):
+        return _first_kind(text_file, fields) == kind
+    return False
+
+
+def _is_metadata(path: Path, fields: Fields) -> bool:
+    """One small JSON object of no known layout, such as dataset_info.json."""
+    if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
+        return False
+    return len(list(islice(read_rows(path), 2))) == 1 and _first_kind(path, fields) is None
+
+
 def _files_in(folder: Path, fields: Fields) -> list[Path]:
-    """Text files are used only if there is no JSON, Parquet or table, beside which they are probably a README."""
+    """Files of rows, and text files too unless the rows are chats or the like, which cannot be mixed with text."""
     visible = visible_files(folder)
     files = [path for path in visible if holds_rows(path, fields)]
+    if text_files(visible, beside_rows=True):
+        files = [path for path in files if not _is_metadata(path, fields)]
     if not files and any(format_of(path) == "document" for path in visible):
         raise UserError(
             f"{folder} holds documents, such as PDF or Word. Turn them into rows with prepare_text.py first"
         )
-    files = files or [path for path in visible if format_of(path) == "text"]
+    if texts := text_files(visible, beside_rows=bool(files)):
+        if files and (kind := _first_kind(files[0], fields)) != "text":
+            texts = [path for path in texts if _is_of_kind(path, kind, fields)]
+        chosen = {*files, *texts}
+        files = [path for path in visible if path in chosen]
     if not files:
         raise UserError(f"{folder} holds no data files: JSON, Parquet, text, or a table with a known header")
     if others := sorted(set(visible) - set(files)):
