@@ -239,7 +239,7 @@ def test_a_data_row_is_never_taken_for_the_header(tmp_path, monkeypatch, content
         return "text" in names or {"question", "a"} <= set(names)
 
     monkeypatch.setattr("xihe.data.formats.is_layout", is_header)
-    with pytest.raises(UserError, match="needs a header row .* have: (id, type|type, body|1, text|word)"):
+    with pytest.raises(UserError, match=r"needs a header row .* have: (id, type|type, body|1, text|word)"):
         read(tmp_path / "a.csv", content)
 
 

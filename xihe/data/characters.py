@@ -16,7 +16,6 @@ _NONSENSE = re.compile(
     "|[\xa1-\xff\u0152-\u0192\u02c6\u02dc\u2018-\u2021\u2030\u2039\u203a\u20ac\u2122]{4,}"  # Chinese read as Western
     r"|(?:/[A-Za-z]{1,3}\d{1,5}){4,}"  # glyph names in place of characters
 )
-_FUSED = re.compile("[A-Za-z][\u4e00-\u9fff](?=[a-z ])")  # Western read as Chinese: it's becomes it抯
 
 
 def width(text: str) -> int:
@@ -26,9 +25,6 @@ def width(text: str) -> int:
 
 def is_garbled(text: str, suspects: int = 0) -> bool:
     """`suspects` counts further characters that the caller knows to be wrong."""
-    fused = len(_FUSED.findall(text))
-    if fused and fused == len(re.findall(r"[^\x00-\x7f]", text)):
-        return True
     # A rule of one repeated character (·····) is decoration.
     runs = (run for run in _NONSENSE.findall(text) if len(run) == 1 or len(set(run)) > 2)
     return suspects + sum(map(len, runs)) > 0.05 * len(text)

@@ -14,6 +14,7 @@ from xihe.data.formats import UnknownColumns, format_of, read_rows
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Kind
+from xihe.data.textfile import is_prose
 
 # Skipped: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
 _SYSTEM_FILES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
@@ -34,12 +35,15 @@ def named_paths(typed: Sequence[str]) -> list[Path]:
     return paths
 
 
-def find_sources(typed: Sequence[str], fields: Fields = NO_FIELDS) -> list[tuple[Path, list[Path]]]:
-    return [(path, _files_in(path, fields) if path.is_dir() else [path]) for path in named_paths(typed)]
+def find_sources(
+    typed: Sequence[str], fields: Fields = NO_FIELDS, mixed: bool = False
+) -> list[tuple[Path, list[Path]]]:
+    """`mixed` is for a command that takes documents and chats at once."""
+    return [(path, _files_in(path, fields, mixed) if path.is_dir() else [path]) for path in named_paths(typed)]
 
 
-def find_files(typed: Sequence[str], fields: Fields = NO_FIELDS) -> list[Path]:
-    return [file for _, files in find_sources(typed, fields) for file in files]
+def find_files(typed: Sequence[str], fields: Fields = NO_FIELDS, mixed: bool = False) -> list[Path]:
+    return [file for _, files in find_sources(typed, fields, mixed) for file in files]
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -62,6 +66,10 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 def holds_rows(path: Path, fields: Fields = NO_FIELDS) -> bool:
     """A table counts only with a known header: folders hold tables of credits and statistics too."""
+    if path.suffix.lower() == ".txt":  # prose, unless it is a table or JSON under that name
+        with suppress(UserError):
+            first = next(read_rows(path), None)
+            return bool(first and not is_prose(first)) or fields.are_in(path)
     if format_of(path) not in ("csv", "excel"):
         return format_of(path) in ("json", "parquet")
     try:
@@ -71,7 +79,7 @@ def holds_rows(path: Path, fields: Fields = NO_FIELDS) -> bool:
     return True
 
 
-def text_files(paths: Sequence[Path], beside_rows: bool) -> list[Path]:
+def _text_files(paths: Sequence[Path], beside_rows: bool) -> list[Path]:
     """Those that are not empty. Beside files of rows, a README or a licence only describes them."""
     texts = [path for path in paths if format_of(path) == "text" and path.stat().st_size]
     return [path for path in texts if not (beside_rows and _ABOUT_THE_DATA.fullmatch(path.name))]
@@ -82,13 +90,6 @@ def _first_kind(path: Path, fields: Fields) -> Kind | None:
     return next((record.kind for record in records), None)
 
 
-def _is_of_kind(text_file: Path, kind: Kind | None, fields: Fields) -> bool:
-    """A .txt file may be a table or JSON. One that cannot be read is neither."""
-    with suppress(UserError):
-        return _first_kind(text_file, fields) == kind
-    return False
-
-
 def _is_metadata(path: Path, fields: Fields) -> bool:
     """One small JSON object of no known layout, such as dataset_info.json."""
     if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
@@ -96,19 +97,18 @@ def _is_metadata(path: Path, fields: Fields) -> bool:
     return len(list(islice(read_rows(path), 2))) == 1 and _first_kind(path, fields) is None
 
 
-def _files_in(folder: Path, fields: Fields) -> list[Path]:
+def _files_in(folder: Path, fields: Fields, mixed: bool) -> list[Path]:
     """Files of rows, and text files too unless the rows are chats or the like, which cannot be mixed with text."""
     visible = visible_files(folder)
     files = [path for path in visible if holds_rows(path, fields)]
-    if text_files(visible, beside_rows=True):
+    if _text_files(visible, beside_rows=True):
         files = [path for path in files if not _is_metadata(path, fields)]
     if not files and any(format_of(path) == "document" for path in visible):
         raise UserError(
             f"{folder} holds documents, such as PDF or Word. Turn them into rows with prepare_text.py first"
         )
-    if texts := text_files(visible, beside_rows=bool(files)):
-        if files and (kind := _first_kind(files[0], fields)) != "text":
-            texts = [path for path in texts if _is_of_kind(path, kind, fields)]
+    texts = _text_files(visible, beside_rows=bool(files))
+    if texts and (mixed or not files or _first_kind(files[0], fields) == "text"):
         chosen = {*files, *texts}
         files = [path for path in visible if path in chosen]
     if not files:

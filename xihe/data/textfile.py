@@ -21,7 +21,8 @@ def encoding_of(data: bytes, is_whole: bool = True) -> str | None:
     as_utf8, length = codecs.utf_8_decode(data, "ignore", is_whole)
     in_utf8 = len(as_utf8.encode()) - len(as_utf8.encode("ascii", "ignore"))  # bytes of valid non-ASCII characters
     non_ascii = length - len(data.decode("ascii", "ignore"))
-    if b"\0" not in data and in_utf8 >= 0.8 * non_ascii:
+    is_wide = data.count(0) > 0.05 * len(data)  # UTF-16 and UTF-32 are full of zero bytes
+    if not is_wide and in_utf8 >= 0.8 * non_ascii:
         encoding: str | None = "utf-8-sig"  # needs no library, as the NumPy GPT has none. A stray byte is damage
     else:
         import chardet
@@ -59,3 +60,8 @@ def text_rows(text: TextIO) -> Iterator[Row]:
         source = source or piece[:1000]  # the same for all, so that the validation split sees one document
         yield Row(f"line {line}", {"text": piece.strip(), "source": source})
         line += piece.count("\n")
+
+
+def is_prose(row: Row) -> bool:
+    """Whether a file's first row is one that `text_rows` gives."""
+    return row.place == "line 1" and isinstance(row.value, dict) and row.value.keys() == {"text", "source"}
