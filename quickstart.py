@@ -5,23 +5,30 @@ import random
 import shlex
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import xihe
 from xihe import ROOT
-from xihe.api import CutOffWarning, Model
+from xihe.api import Conversation, CutOffWarning, Model
 from xihe.base.cli import run
 from xihe.base.console import log, printable
 from xihe.base.devices import DEVICE_HELP, choose_device
 from xihe.base.errors import UserError
-from xihe.base.files import write_jsonl
+from xihe.base.files import file_fingerprint, fingerprint, read_json, write_json, write_jsonl
 from xihe.base.flags import option
-from xihe.data.cache import TokenFile
+from xihe.base.interrupts import Interrupted
+from xihe.data.cache import token_files
 from xihe.data.fields import Fields
 from xihe.data.formats import format_of
+from xihe.data.layouts import parse_record
 from xihe.data.options import ReadOptions, SplitOptions
+from xihe.data.reader import read_records
+from xihe.data.records import Chat
 from xihe.data.sources import find_files, holds_rows, named_paths, visible_files
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, load_data, train_and_validation
@@ -35,6 +42,7 @@ SHAPE: dict[str, Any] = {"hidden_size": 128, "num_hidden_layers": 2, "num_attent
 MAX_SEQ_LEN = 256
 TOKENS_PER_UPDATE = 1200
 MAX_QUESTIONS = 320
+STAGE_TITLES = {"pretrain": "Pretraining", "full_sft": "Fine-tuning"}
 
 
 @dataclass(kw_only=True)
@@ -57,9 +65,9 @@ def own_rows(paths: list[str], folder: Path, named: Fields) -> list[Path]:
         found = visible_files(path) if path.is_dir() else [path]
         if any(file.suffix.lower() in SUFFIXES and format_of(file) != "text" for file in found):
             files += (rows := [file for file in found if holds_rows(file, named)])
-            documents += [str(file) for file in found if file not in rows]
+            documents += map(str, sorted(set(found) - set(rows)))
         else:
-            files += find_files([str(path)], named)
+            files += find_files([str(path)], named, mixed=True)
     if documents:
         log("\n== Reading the documents ==")
         files.append(xihe.prepare_text(documents, output_path=folder / "own_documents.jsonl"))
@@ -79,16 +87,66 @@ def stage_settings(paths: list[str], steps: int, options: Options, tokenizer: To
         "eval_interval": max(1, steps // 2),
         "learning_rate": 2e-3,
         "val_ratio": min(0.1, 64 / len(data)) if len(set(data.samples["digest"][:10_000])) >= 20 else 0.0,
-        "restart": True,
         **{name: getattr(options, name) for name in ("save_dir", "seed", "device", "skip_bad_rows")},
     }
 
 
-def first_exchange(chats: Dataset, index: int) -> tuple[list[int], list[int]]:
-    """A chat's tokens before its first answer, and those of that answer."""
-    tokens, is_target = chats[index]
-    start = int(is_target.argmax())
-    return tokens[:start].tolist(), tokens[start : start + [*is_target[start:], False].index(False)].tolist()
+def run_stages(stages: dict[str, dict[str, Any]], save_dir: Path) -> Checkpoint:
+    """Start over, so that any settings work in a used folder, unless this very run was interrupted."""
+    files = [file_fingerprint(Path(path)) for settings in stages.values() for path in settings["data_path"]]
+    run_key, marker = fingerprint(repr(stages), files), save_dir / ".interrupted.json"
+    stopped = read_json(marker) if marker.exists() else {}
+    if stopped.get("run") != run_key:
+        marker.unlink(missing_ok=True)
+        stopped = {}
+    start = stopped.get("start", {})
+    for stage, settings in stages.items():
+        if stopped and stopped["stage"] != stage:
+            continue  # it was finished before the interruption
+        log(f"\n== {STAGE_TITLES[stage]} ==")
+        try:
+            target = getattr(xihe, stage)(**settings, **start, restart=not stopped).target
+        except Interrupted:
+            write_json(marker, {"run": run_key, "stage": stage, "start": start})
+            raise
+        marker.unlink(missing_ok=True)
+        stopped, start = {}, {"model_name": target.name, "init_from": target.role}
+    return target
+
+
+class Answer(NamedTuple):
+    question: str
+    given: str
+    expected: str
+    is_first: bool  # in its conversation
+
+
+def converse(model: Model, path: Path) -> Iterator[Answer]:
+    """As in chat.py: the model's own answers are its history, and the oldest leave when the context is full."""
+    for chat in read_records(path, parse_record):
+        assert isinstance(chat, Chat)
+        conversation = Conversation(model, Decoding(decode_strategy="greedy", max_new_tokens=32))
+        for number, (question, answer) in enumerate(zip(chat.turns[::2], chat.turns[1::2], strict=True)):
+            with warnings.catch_warnings(action="ignore", category=CutOffWarning):
+                given = conversation.chat(question.content)
+            yield Answer(question.content, given, answer.content, number == 0)
+
+
+def ask_samples(model: Model, tokenizer: Tokenizer, chats: Dataset) -> Iterator[Answer]:
+    """Each answer of some chats, asked for after the turns that come before it in the data."""
+    asked = []
+    for index in random.Random(0).sample(range(len(chats)), min(len(chats), MAX_QUESTIONS)):
+        tokens, is_target = chats[index]
+        edges = [0, *np.flatnonzero(np.diff(is_target, append=False)) + 1]  # where a question or an answer begins
+        for before, start, end in zip(edges[::2], edges[1::2], edges[2::2], strict=False):
+            asked.append((tokens[:start].tolist(), tokens[start:end].tolist(), before))
+    prompts, wanted, offsets = zip(*asked[:MAX_QUESTIONS], strict=True)
+    greedy = Decoding(decode_strategy="greedy", max_new_tokens=max(map(len, wanted)))
+    replies = generate(model.module, prompts, greedy, tokenizer.stop_ids)
+    for reply, expected, offset in zip(replies, wanted, offsets, strict=True):
+        question = tokenizer.decode(reply.prompt[offset:]).lstrip().removeprefix("user\n")
+        given, truth = tokenizer.decode(reply.tokens), tokenizer.decode(expected)
+        yield Answer(question.removesuffix("\nassistant\n"), given, truth, offset == 0)
 
 
 def excerpt(text: str) -> str:
@@ -96,23 +154,23 @@ def excerpt(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def quiz(model: Model, tokenizer: Tokenizer, chats: Dataset, description: str) -> str:
+def score(answers: list[Answer]) -> str:
+    right = sum(answer.given == answer.expected for answer in answers)
+    return f"{right} of {len(answers)} ({100 * right // len(answers)}%)"
+
+
+def report(answers: list[Answer], description: str) -> str:
     """Print the score with some hits and misses, and return one question."""
-    picked = random.Random(0).sample(range(len(chats)), min(len(chats), MAX_QUESTIONS))
-    prompts, wanted = zip(*(first_exchange(chats, index) for index in picked), strict=True)
-    greedy = Decoding(decode_strategy="greedy", max_new_tokens=max(map(len, wanted)))
-    shown: dict[bool, list[str]] = {True: [], False: []}
-    for reply, expected in zip(generate(model.module, prompts, greedy, tokenizer.stop_ids), wanted, strict=True):
-        question = tokenizer.decode(reply.prompt).removeprefix("user\n").removesuffix("\nassistant\n")
-        answer, truth = tokenizer.decode(reply.tokens), tokenizer.decode(expected)
-        lines = f"{excerpt(question)}\n    -> {excerpt(answer)}"
-        shown[answer == truth].append(lines if answer == truth else f"{lines}\n    expected: {excerpt(truth)}")
-    for is_right, mark in ((True, "right"), (False, "wrong")):
-        for lines in shown[is_right][:4]:
-            print(f"[{mark}] {lines}")
-    right = len(shown[True])
-    print(f"Score: {right} of {len(picked)} ({right / len(picked):.0%}) exactly right, on {description}")
-    return (shown[True] or shown[False])[0].splitlines()[0]
+    hits = [answer for answer in answers if answer.given == answer.expected]
+    misses = [answer for answer in answers if answer.given != answer.expected]
+    for question, given, *_ in hits[:4]:
+        print(f"[right] {excerpt(question)}\n    -> {excerpt(given)}")
+    for question, given, expected, _ in misses[:4]:
+        print(f"[wrong] {excerpt(question)}\n    -> {excerpt(given)}\n    expected: {excerpt(expected)}")
+    print(f"Score: {score(answers)} exactly right, on {description}")
+    if later := [answer for answer in answers if not answer.is_first]:
+        print(f"After a conversation's first question: {score(later)}")
+    return excerpt(next(answer for answer in hits + misses if answer.is_first).question)
 
 
 def show_ignorance(model: Model) -> None:
@@ -151,7 +209,7 @@ def main(options: Options) -> Model:
     held_out: dict[str, Any] = {}
     if options.data_path:
         options.fields.require_in_one_of(paths := own_rows(options.data_path, folder, options.fields))
-        files = [TokenFile(path, tokenizer, options.skip_bad_rows, options.fields) for path in paths]
+        files = token_files(paths, tokenizer, options.skip_bad_rows, options.fields)
         documents, chats = ([str(file.path) for file in files if file.kind == kind] for kind in ("text", "chat"))
         if not documents and not chats:
             raise UserError(f"{', '.join(options.data_path)}: there is no row to train on")
@@ -171,22 +229,22 @@ def main(options: Options) -> Model:
             texts = (tokenizer.decode(trained[index][0].tolist()) for index in range(min(len(trained), 20_000)))
             write_jsonl(Path(documents[0]), [{"text": text} for text in texts])
 
-    log("\n== Pretraining ==")
     steps = math.ceil(options.max_steps * (0.5 if chats else 1.5))
-    result = xihe.pretrain(**SHAPE, **stage_settings(documents, steps, options, tokenizer))
-    if chats:
-        log("\n== Fine-tuning ==")
-        result = xihe.full_sft(model_name=result.target.name, **tuning)
-    model = xihe.load(options.save_dir, result.target.label, device="cpu")
+    stages = {"pretrain": SHAPE | stage_settings(documents, steps, options, tokenizer)}
+    checkpoint = run_stages(stages | {"full_sft": tuning} if chats else stages, options.save_dir)
+    model = xihe.load(options.save_dir, checkpoint.label, device="cpu")
     if chats:
         log("\n== Questions ==")
-        if len(questions):
-            unseen_kind = "chats" if options.data_path else "phrasings"
-            prompt = quiz(model, tokenizer, questions, f"{unseen_kind} that were never trained on")
-        else:
-            prompt = quiz(model, tokenizer, trained, "the training chats, which were too few to hold any out")
         if not options.data_path:
+            prompt = report(
+                list(converse(model, Path(unseen[0]))), "conversations in phrasings that were never trained on"
+            )
             show_ignorance(model)
+        elif len(questions):
+            prompt = report(list(ask_samples(model, tokenizer, questions)), "chats that were never trained on")
+        else:
+            answers = list(ask_samples(model, tokenizer, trained))
+            prompt = report(answers, "the training chats, which were too few to hold any out")
     else:
         log("\n== Continuations (there are no chats to fine-tune on) ==")
         samples = load_data(documents, tokenizer, MAX_SEQ_LEN, "text", options.skip_bad_rows)
@@ -195,7 +253,7 @@ def main(options: Options) -> Model:
 
     log("\n== Export ==")
     xihe.convert_model(save_dir=options.save_dir, role=model.name)
-    suggest(result.target, prompt)
+    suggest(checkpoint, prompt)
     return model
 
 

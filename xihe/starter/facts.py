@@ -1,8 +1,10 @@
 """The quickstart's data, generated from small tables of facts. Tables and phrasings are model-written."""
 
 import random
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xihe.base.files import write_jsonl
 from xihe.data.records import as_messages
@@ -39,6 +41,12 @@ _TABLES = [
     """,
 ]
 BEYOND_THE_TABLES = ["What is the capital of Spain?", "怎样煮鸡蛋？"]
+
+Exchange = tuple[str, str]  # a question and its answer
+# Exchanges in a conversation; about eight fill the context. Short conversations teach the facts, and long ones
+# teach the model to answer the last question instead of an earlier one.
+TAUGHT_LENGTHS = (1, 1, 2, 2, 3, 4, 6, 9)
+UNSEEN_LENGTH = 12
 
 
 class Wording(NamedTuple):
@@ -112,10 +120,20 @@ def facts(wording: Wording) -> list[dict[str, str]]:
     return found
 
 
+def conversations(exchanges: list[Exchange], lengths: Sequence[int], rng: random.Random) -> list[dict[str, Any]]:
+    """Shuffle the exchanges, which mixes the languages, and deal them into conversations of these lengths in turn."""
+    remaining, rows = iter(rng.sample(exchanges, len(exchanges))), []
+    for length in cycle(lengths):
+        if not (turns := [turn for exchange in islice(remaining, length) for turn in as_messages(*exchange)]):
+            break
+        rows.append({"conversations": turns, "source": SOURCE})
+    return rows
+
+
 def write_starter_data(folder: Path) -> tuple[Path, Path, Path]:
-    """Write documents, chats and questions in unseen phrasings, and return their three files."""
+    """Write documents, conversations to train on, and conversations in unseen phrasings. Return their three files."""
     rng = random.Random(0)
-    documents, chats, questions = [], [], []
+    documents, taught, unseen = [], [], []
     for wording, gap in ((ENGLISH, " "), (CHINESE, "")):
         known = facts(wording)
         for _ in range(400):
@@ -124,12 +142,12 @@ def write_starter_data(folder: Path) -> tuple[Path, Path, Path]:
         for fact in known:
             answer = wording.answer.format_map(fact)
             # Varied small talk around a question teaches the model to look for the two words that matter.
-            for question in wording.questions * 5:
+            for question in wording.questions * 15:
                 before, after = (rng.choice(["", rng.choice(talk)]) for talk in (wording.openers, wording.closers))
-                chats.append(as_messages(before + question.format_map(fact) + after, answer))
-            questions += [as_messages(question.format_map(fact), answer) for question in wording.unseen_questions]
+                taught.append((before + question.format_map(fact) + after, answer))
+            unseen += [(question.format_map(fact), answer) for question in wording.unseen_questions]
     paths = folder / "documents.jsonl", folder / "chats.jsonl", folder / "unseen_questions.jsonl"
     write_jsonl(paths[0], documents)
-    for path, rows in zip(paths[1:], (chats, questions), strict=True):
-        write_jsonl(path, [{"conversations": row, "source": SOURCE} for row in rows])
+    write_jsonl(paths[1], conversations(taught, TAUGHT_LENGTHS, rng))
+    write_jsonl(paths[2], conversations(unseen, [UNSEEN_LENGTH], rng))
     return paths
