@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,6 +17,21 @@ USUAL_ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb180
 FEW_BYTES = 12  # distinct ones outside ASCII
 
 
+def _detect(data: bytes) -> str | None:
+    import chardet
+
+    if b"\0" not in data:  # lines of ASCII would drown a few Chinese words in an English table
+        data = b"\n".join(line for line in data.split(b"\n") if not line.isascii())
+    candidates = USUAL_ENCODINGS if sum(byte > 127 for byte in set(data)) < FEW_BYTES else None
+    if re.sub(rb"\xa3[\xa1-\xfe]|\xa1\xa3", b"", data).isascii() and b"\0" not in data:
+        candidates = ["gb18030"]  # English typed with a Chinese comma or full stop, which is no word in any language
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(
+        data, encoding_era=era, include_encodings=candidates, prefer_superset=True, no_match_encoding=None
+    )
+    return found["encoding"]
+
+
 def encoding_of(data: bytes, is_whole: bool = True) -> str | None:
     """None if the bytes are not text, or are damaged. Unless `is_whole`, they may end inside a character."""
     as_utf8, length = codecs.utf_8_decode(data, "ignore", is_whole)
@@ -25,17 +41,7 @@ def encoding_of(data: bytes, is_whole: bool = True) -> str | None:
     if not is_wide and in_utf8 >= 0.8 * non_ascii:
         encoding: str | None = "utf-8-sig"  # needs no library, as the NumPy GPT has none. A stray byte is damage
     else:
-        import chardet
-
-        # Lines of ASCII say nothing of the encoding, and would drown a few Chinese words in an English table.
-        telling = data if b"\0" in data else b"\n".join(line for line in data.split(b"\n") if not line.isascii())
-        encoding = chardet.detect(
-            telling,
-            encoding_era=chardet.EncodingEra.MODERN_WEB,
-            include_encodings=USUAL_ENCODINGS if sum(byte > 127 for byte in set(data)) < FEW_BYTES else None,
-            prefer_superset=True,
-            no_match_encoding=None,
-        )["encoding"]
+        encoding = _detect(data)
     try:
         if encoding:
             codecs.getincrementaldecoder(encoding)().decode(data, is_whole)
