@@ -28,7 +28,7 @@ def read_chats(flags: DataFlags, limit: int | None = None, with_held_back: bool 
 
     def parse(row: Any) -> Chat | None:
         chat = _parse_chat(row)
-        return chat if with_held_back or not row.get("held_back") else None
+        return None if row.get("held_back") and not with_held_back else chat
 
     chats: list[Chat] = []
     held_back = 0
@@ -67,21 +67,21 @@ def write_chats(path: Path, chats: Iterable[Chat], **extra_fields: bool) -> None
             file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
 
 
-def segments(turns: Sequence[Turn]) -> Iterator[tuple[str, bool]]:
-    """A chat's text in order, each part with whether it is an answer. No token spans two parts."""
+def segments(turns: Sequence[Turn]) -> Iterator[tuple[str, Turn | None]]:
+    """A chat's text in order, each part with its turn if it is an answer. No token spans two parts."""
     for index, turn in enumerate(turns):
-        yield "\n" * (index > 0) + LABELS[turn.role], False
-        yield turn.content, turn.role == "assistant"
+        yield "\n" * (index > 0) + LABELS[turn.role], None
+        yield turn.content, turn if turn.role == "assistant" else None
 
 
-def encode_chat(tokenizer: Tokenizer, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
-    """The tokens, and which belong to an answer. Every answer ends in <eos>, from which the model learns to stop."""
-    tokens, in_answer = [BOS], [False]
-    for text, is_answer in segments(turns):
-        ids = tokenizer.encode(text) + [EOS] * is_answer
+def encode_chat(tokenizer: Tokenizer, turns: Sequence[Turn], answers_only: bool = True) -> tuple[list[int], list[bool]]:
+    """The tokens, and which are targets. Every answer ends in <eos>, from which the model learns to stop."""
+    tokens, is_target = [BOS], [False]
+    for text, answer in segments(turns):
+        ids = tokenizer.encode(text) + ([EOS] if answer else [])
         tokens += ids
-        in_answer += [is_answer] * len(ids)
-    return tokens, in_answer
+        is_target += [answer.is_target if answer else not answers_only] * len(ids)
+    return tokens, is_target
 
 
 def encode_prompt(tokenizer: Tokenizer, turns: Sequence[Turn]) -> list[int]:

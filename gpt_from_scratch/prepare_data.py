@@ -54,12 +54,10 @@ def encode_split(chats: list[Chat], tokenizer: Tokenizer, assistant_loss_only: b
     dtype = np.uint16 if len(tokenizer) <= 2**16 else np.uint32
     token_parts, mask_parts = [np.empty(0, dtype)], [np.empty(0, bool)]
     for index in np.random.default_rng(0).permutation(len(chats)):  # neighbours share a window, so mix the files
-        ids, in_answer = encode_chat(tokenizer, chats[index].turns)
+        ids, is_target = encode_chat(tokenizer, chats[index].turns, assistant_loss_only)
         token_parts.append(np.array(ids, dtype))
-        mask_parts.append(np.array(in_answer))
-    tokens = np.concatenate(token_parts)
-    mask = np.concatenate(mask_parts) if assistant_loss_only else tokens != BOS
-    return Split(tokens, mask.astype(np.uint8))
+        mask_parts.append(np.array(is_target))
+    return Split(np.concatenate(token_parts), np.concatenate(mask_parts).astype(np.uint8))
 
 
 def describe(split: Split, seq_len: int) -> str:

@@ -42,6 +42,16 @@ def test_the_targets_are_each_answer_and_its_eos(small_tokenizer):
     assert small_tokenizer.decode(batch.tokens[0]).startswith("<bos>用户：机器\n助手：好<eos>\n用户：")
 
 
+@pytest.mark.parametrize(
+    ("answers_only", "wanted"), [(True, "学习<eos>"), (False, "用户：机器\n助手：\n用户：机器\n助手：学习<eos>")]
+)
+def test_a_marked_answer_is_never_a_target(small_tokenizer, answers_only, wanted):
+    question = Turn("user", "机器")
+    turns = (question, Turn("assistant", "好", context_only=True), question, Turn("assistant", "学习"))
+    split = prepare_data.encode_split([Chat(turns)], small_tokenizer, answers_only)
+    assert small_tokenizer.decode(split.tokens[split.mask == 1]) == wanted
+
+
 def test_a_prompt_has_the_tokens_of_training(small_tokenizer):
     tokens, _ = encode_chat(small_tokenizer, [*TURNS[:3], Turn("assistant", "")])
     for prompt in ("用户：机器\n助手：好\n用户：<eos>\n助手：", "机器\n助手：好\n用户：<eos>"):

@@ -222,8 +222,7 @@ def _tokenize(path: Path, tokenizer: Tokenizer, skip_bad_rows: bool, fields: Fie
         kind = kind or record.kind
         if record.kind != kind:
             raise BadRow(f"this row is {record.kind}, but the rows above are {kind}. Keep them in separate files")
-        tokenizer.check(record)
-        return record
+        return tokenizer.check(record)
 
     skipped, start, untrained = Skipped(), 0, 0
     notes: list[str] = []

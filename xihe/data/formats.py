@@ -69,7 +69,7 @@ def _rows(path: Path, is_header: IsHeader, note: Note) -> Iterator[Row]:
                 # JSON that was saved as .txt would otherwise be trained on as prose, braces and all.
                 is_json = form == "text" and re.match(rb'\W{0,8}?[\s\[]*\{\s*"', raw.peek(64).replace(b"\0", b""))
                 if form in ("json", None) or is_json:
-                    yield from json_rows(raw, path)
+                    yield from json_rows(raw, path, note)
                     return
                 text = open_text(raw, path)
                 if not text.encoding.lower().startswith("utf"):
