@@ -282,6 +282,7 @@ def test_prose_that_has_a_table_in_it_stays_a_document(tmp_path):
         ([["What does Ã© mean?", "It is é, misread."]], "utf-8"),
         ([*[["How do I reset it?", "Hold the button."]] * 9, ["What is 机器学习方法?", "A field."]], "gbk"),
         ([["Ready？", "Yes，go。"]], "gbk"),
+        ([["What’s the “policy”?", "You can’t return it. Wait 1–2 days, and keep it below 25°C."]], "gbk"),
         ([["Как дела?", "Всё хорошо, спасибо за вопрос."]], "cp1251"),
         ([["天気は？", "今日はいい天気ですね。"]], "shift_jis"),
     ],

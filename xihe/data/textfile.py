@@ -12,23 +12,17 @@ from xihe.data.records import Row
 
 CHARS_PER_DOCUMENT = 250_000  # a longer file is cut at line ends, so that it is never in memory whole
 HEAD_BYTES = 1 << 20
-# A few letters fit almost any code page, so for them chardet chooses among these alone.
-USUAL_ENCODINGS = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5", "cp932", "cp1252"]
-FEW_BYTES = 12  # distinct ones outside ASCII
+_GBK_CHARACTER = re.compile(rb"[\xa1-\xfe]{2}|\xa8[\x40-\x7e]")  # the common ones, and dashes
 
 
 def _detect(data: bytes) -> str | None:
     import chardet
 
-    if b"\0" not in data:  # lines of ASCII would drown a few Chinese words in an English table
-        data = b"\n".join(line for line in data.split(b"\n") if not line.isascii())
-    candidates = USUAL_ENCODINGS if sum(byte > 127 for byte in set(data)) < FEW_BYTES else None
-    if re.sub(rb"\xa3[\xa1-\xfe]|\xa1\xa3", b"", data).isascii() and b"\0" not in data:
-        candidates = ["gb18030"]  # English typed with a Chinese comma or full stop, which is no word in any language
     era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(
-        data, encoding_era=era, include_encodings=candidates, prefer_superset=True, no_match_encoding=None
-    )
+    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True, no_match_encoding=None)
+    # chardet goes by the language, so English saved as GBK would turn It’s into It¡¯s. A Western letter stands alone.
+    if found["language"] not in ("zh", "ja", "ko") and 0 not in data and _GBK_CHARACTER.sub(b"", data).isascii():
+        return "gb18030"
     return found["encoding"]
 
 
