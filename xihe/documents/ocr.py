@@ -1,22 +1,25 @@
 """Read the text in a picture: an image file, or a PDF's rendered page."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from xihe.base.errors import UserError
+from xihe.documents.boxes import Box, Page
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.pages import join_pages
-from xihe.documents.reading_order import Box, lines_in_order
 
 WORKING_PIXELS = 3_000_000  # about 180 dpi on A4. More is slower and no more exact.
 _UPRIGHT, _LEGIBLE = 0.85, 0.6  # an engine's confidence, averaged over the characters
+_EM = 0.75  # the size of type, as a share of the thickness of the line that an engine finds
 
 Engine = Callable[[Image.Image], Iterable[tuple[Any, str, float]]]  # four corners, text and confidence for each line
 
@@ -56,31 +59,67 @@ def _engine(name: str) -> Engine:
     return {"rapidocr": _rapidocr, "easyocr": _easyocr}[name]()
 
 
-def recognize(image: Image.Image, engine: str) -> str:
-    """The lines of an RGB image in reading order, whichever way up it was scanned. Empty if it has none."""
+def recognize(image: Image.Image, engine: str, scale: float = 1) -> Page:
+    """The text of an RGB image, whichever way up it was scanned. `scale` is its pixels to one unit of the page."""
     shrink = min((WORKING_PIXELS / (image.width * image.height)) ** 0.5, 1)
     image = image.resize((max(round(image.width * shrink), 1), max(round(image.height * shrink), 1)))
-    best: list[Box] = []
+    scale *= shrink
+    best: list[_Line] = []
+    height = image.height
     for angle in (0, 90, 270, 180):
-        boxes = [_box(*line) for line in _engine(engine)(image.rotate(angle, expand=True))]
-        if not best or _confidence(boxes) > _confidence(best):
-            best = boxes
-        if not boxes or _confidence(best) >= _UPRIGHT:
+        turned = image.rotate(angle, expand=True)
+        found = _engine(engine)(turned)
+        lines = [_Line(np.asarray(corners) / scale, text.strip(), score) for corners, text, score in found]
+        if not best or _confidence(lines) > _confidence(best):
+            best, height = lines, turned.height
+        if not lines or _confidence(best) >= _UPRIGHT:
             break
     if best and _confidence(best) < _LEGIBLE:
         raise Unreadable("OCR could not make out its text")
-    return "\n".join(lines_in_order([box for box in best if box.text and box.confidence >= 0.5]))
+    return _page([line for line in best if line.text and line.confidence >= 0.5], height / scale)
 
 
-def _box(corners: Any, text: str, confidence: float) -> Box:
-    (left, top), (right, bottom) = np.min(corners, axis=0), np.max(corners, axis=0)
-    return Box(left, top, right, bottom, text.strip(), confidence)
+class _Line(NamedTuple):
+    corners: np.ndarray  # (4, 2), clockwise from the top left
+    text: str
+    confidence: float
+
+    @property
+    def length(self) -> float:
+        return math.dist(self.corners[0], self.corners[1])
+
+    @property
+    def thickness(self) -> float:
+        return math.dist(self.corners[0], self.corners[3])
+
+    @property
+    def angle(self) -> float:
+        across, down = self.corners[1] - self.corners[0]
+        return math.atan2(down, across)
 
 
-def _confidence(boxes: list[Box]) -> float:
+def _confidence(lines: list[_Line]) -> float:
     """A line that runs down the page counts for nothing: it may be read well, but its neighbours come out of order."""
-    level = [box for box in boxes if len(box.text) < 3 or box.right - box.left > box.height]
-    return sum(box.confidence * len(box.text) for box in level) / max(sum(len(box.text) for box in boxes), 1)
+    level = [line for line in lines if len(line.text) < 3 or line.length > line.thickness]
+    return sum(line.confidence * len(line.text) for line in level) / max(sum(len(line.text) for line in lines), 1)
+
+
+def _page(lines: list[_Line], height: float) -> Page:
+    """Straighten a skewed scan, and give lines of about the usual thickness one size."""
+    if not lines:
+        return Page()
+    skew = median(line.angle for line in lines for _ in line.text)
+    usual = median(line.thickness for line in lines for _ in line.text)
+    straighten = np.array([[math.cos(skew), -math.sin(skew)], [math.sin(skew), math.cos(skew)]])
+    level, turned = [], []
+    for line in lines:
+        x, y = line.corners.mean(axis=0) @ straighten
+        size = _EM * (usual if 0.65 < line.thickness / usual < 1.5 else line.thickness)
+        half = max(line.length - size / 3, line.length / 2) / 2  # an engine leaves room around the letters
+        box = Box(x - half, y - size / 2, x + half, y + size / 2, line.text, size)
+        is_turned = abs(line.angle - skew) > math.radians(15) and len(line.text) > 2
+        (turned if is_turned else level).append(box)
+    return Page(level, height, turned=turned)
 
 
 def read_image(path: Path, engine: str, note: Callable[[str], None]) -> str:
@@ -93,17 +132,18 @@ def read_image(path: Path, engine: str, note: Callable[[str], None]) -> str:
         raise Unreadable("it is damaged, or not an image") from None
     with image:
         if image.format != "TIFF":  # other formats' further frames are previews or animation
-            return join_pages([_read_frame(image, engine)])
+            return join_pages([_read_frame(image, engine)], note)
         pages = []
         for number, frame in enumerate(ImageSequence.Iterator(image), 1):
             try:
                 pages.append(_read_frame(frame, engine))
             except Unreadable as error:
+                pages.append(Page())
                 note(f"page {number} is left out: {error}")
-        return join_pages(pages)
+        return join_pages(pages, note)
 
 
-def _read_frame(frame: Image.Image, engine: str) -> str:
+def _read_frame(frame: Image.Image, engine: str) -> Page:
     require_within(frame.width * frame.height, MAX_PIXELS, "pixels")  # known from the header, before decoding
     upright = ImageOps.exif_transpose(frame).convert("RGBA")
     paper = Image.new("RGB", upright.size, "white")  # without it, transparent parts turn as black as the letters

@@ -1,88 +1,80 @@
 """PDF: each page's text layer where it is sound, and OCR where it is missing or garbled."""
 
 import logging
-import re
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import pypdf
 import pypdfium2
-from pypdf.errors import DependencyError, LimitReachedError
+from pypdf.errors import LimitReachedError
 
-from xihe.data.characters import is_garbled
+from xihe.documents.boxes import Page
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.ocr import WORKING_PIXELS, recognize
 from xihe.documents.pages import join_pages
+from xihe.documents.text_layer import read_layer
 
-# In thousandths of the font's size. pypdf's own estimate is too wide for fonts with no space, and words run together.
-_SPACE_WIDTH = 250
 _STAMP_LENGTH = 200  # a scan may carry this much real text: a page number, a watermark, the scanner's name
 
 
 def read_pdf(path: Path, engine: str, note: Callable[[str], None]) -> str:
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its remarks name no file
     try:
-        reader = pypdf.PdfReader(path)
-        if reader.is_encrypted and not reader.decrypt(""):  # many are locked against editing only
-            raise Unreadable("it is encrypted. Save a copy without the password")
-        layers = [_text_layer(page) for page in reader.pages]
-    except DependencyError:
-        raise ModuleNotFoundError(name="cryptography") from None
-    except LimitReachedError as error:
-        raise Unreadable(f"too large when unpacked ({error})") from None
+        document = pypdfium2.PdfDocument(path.read_bytes())
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+            raise Unreadable("it is encrypted. Save a copy without the password") from None
+        raise
     pages = []
-    with closing(pypdfium2.PdfDocument(path)) as drawn:
-        for index, layer in enumerate(layers):
+    with closing(document):
+        _require_small_streams(path)
+        for index in range(len(document)):
             try:
-                pages.append(_page_text(layer, drawn, index, engine))
+                with closing(document[index]) as page:
+                    layer = read_layer(page)
+                    pages.append(_layer_or_ocr(layer, page, engine))
                 if layer is None:
                     note(f"page {index + 1} has garbled text, and was read by OCR")
             except (Unreadable, pypdfium2.PdfiumError) as error:
-                pages.append("")
+                pages.append(Page())
                 note(f"page {index + 1} is left out: {error}")
-    return join_pages(pages)
+    return join_pages(pages, note)
 
 
-def _text_layer(page: pypdf.PageObject) -> str | None:
-    """None if it cannot be trusted."""
-    unmapped = 0
-
-    def count_unmapped(text: str, _matrix: Any, _text_matrix: Any, font: Any, _size: float) -> None:
-        nonlocal unmapped  # such a font gives the numbers of its glyphs, which can pass for any characters
-        if font and str(font.get("/Encoding")).startswith("/Identity") and "/ToUnicode" not in font:
-            unmapped += len(text.strip())
-
+def _require_small_streams(path: Path) -> None:
+    """pdfium would unpack gigabytes from a small file, and pypdf has a limit."""
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its remarks name no file
     try:
-        text = page.extract_text(space_width=_SPACE_WIDTH, visitor_text=count_unmapped)
-    except (DependencyError, LimitReachedError):
-        raise
-    except Exception:  # a damaged font or stream raises anything, and the page may still be drawn
-        return None
-    return None if is_garbled(text, unmapped) or re.search("[\ud800-\udfff]", text) else text
+        for page in pypdf.PdfReader(path).pages:
+            streams = [item.get_object() for item in page.get("/Resources", {}).get("/XObject", {}).values()]
+            for stream in [page.get_contents(), *(item for item in streams if item.get("/Subtype") == "/Form")]:
+                if stream is not None:
+                    stream.get_data()
+    except LimitReachedError as error:
+        raise Unreadable(f"too large when unpacked ({error})") from None
+    except Exception:  # a damaged file raises anything, and pdfium may still read it
+        return
 
 
-def _page_text(layer: str | None, document: pypdfium2.PdfDocument, index: int, engine: str) -> str:
-    if layer and len(layer.strip()) > _STAMP_LENGTH:
+def _length(page: Page) -> int:
+    return sum(len(box.text) for box in page.boxes)
+
+
+def _layer_or_ocr(layer: Page | None, page: pypdfium2.PdfPage, engine: str) -> Page:
+    if layer and _length(layer) > _STAMP_LENGTH:
         return layer
-    with closing(document[index]) as page:
-        objects = list(page.get_objects())
-        pictures = [item for item in objects if isinstance(item, pypdfium2.PdfImage)]
-        area = page.get_width() * page.get_height()
-        covered = sum(
-            (right - left) * (top - bottom) for left, bottom, right, top in (p.get_bounds() for p in pictures)
-        )
-        if layer is not None and (not objects or (layer.strip() and covered < area / 3)):
-            return layer
-        for across, down in (picture.get_px_size() for picture in pictures):
-            require_within(across * down, MAX_PIXELS, "pixels")
-        scale = min((WORKING_PIXELS / area) ** 0.5, 4)
-        text = recognize(page.render(scale=scale).to_pil().convert("RGB"), engine)
-    if layer and len(text) < 1.2 * len(
-        layer.strip()
-    ):  # the picture added nothing, and the layer has no misread letters
+    objects = list(page.get_objects())
+    pictures = [item for item in objects if isinstance(item, pypdfium2.PdfImage)]
+    area = page.get_width() * page.get_height()
+    covered = sum((right - left) * (top - bottom) for left, bottom, right, top in (p.get_bounds() for p in pictures))
+    if layer and (not objects or ((layer.boxes or layer.turned) and covered < area / 3)):
         return layer
-    if not text:
+    for across, down in (picture.get_px_size() for picture in pictures):
+        require_within(across * down, MAX_PIXELS, "pixels")
+    scale = min((WORKING_PIXELS / area) ** 0.5, 4)
+    seen = recognize(page.render(scale=scale).to_pil().convert("RGB"), engine, scale)
+    if layer and _length(seen) < 1.2 * _length(layer):  # the picture added nothing, and the layer misreads no letter
+        return layer
+    if not seen.boxes:
         raise Unreadable("its text is garbled, and OCR found none" if layer is None else "OCR found no text")
-    return text
+    return seen

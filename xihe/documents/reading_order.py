@@ -1,84 +1,165 @@
-"""Put the boxes that OCR found into reading order: down each column of prose, and across the rows of a table."""
+"""Put a page's boxes into lines, in reading order: down each column of prose, and across the rows of a table."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+import re
+from collections.abc import Iterator, Sequence
+from math import inf
 from statistics import median
 from typing import NamedTuple
 
 from xihe.data.characters import width
-from xihe.documents.reflow import space_between
+from xihe.documents.boxes import Box, Row, Rule, drawn_together, flatten, gap_between, is_code, line_of, rows_of
+from xihe.documents.tables import columns_of, unruled_table
 
-_PROSE_WIDTH = 24  # columns. The lines of a text column are longer than most table cells.
+_NARROWEST_GUTTER = 0.6  # in ems
+_NARROWEST_PROSE = 16  # in Latin letters
+_TALLEST_ROW = 7  # lines. More than this, drawn one side after the other, are columns and not a table's cells.
+# A bullet or a number, hanging before its text.
+_LABEL = re.compile(r"[^\w\s]|[①-⑳]|[(（\[]?(?:\d{1,3}|[A-Za-z]|[ivx]+|[一二三四五六七八九十]+)[.)）\]、]|\d+(?:\.\d+)+\.")
 
 
-class Box(NamedTuple):
+class Gutter(NamedTuple):
+    """White space from `left` to `right`, running down rows[start:end]."""
+
     left: float
-    top: float
     right: float
-    bottom: float
-    text: str
-    confidence: float = 1.0
-
-    @property
-    def height(self) -> float:
-        return self.bottom - self.top
+    start: int
+    end: int
 
 
-def lines_in_order(boxes: list[Box]) -> Iterator[str]:
-    rows = _rows(boxes)
+def lines_in_order(boxes: Sequence[Box], horizontals: Sequence[Rule] = ()) -> Iterator[Box]:
+    rows = [_with_labels_attached(row) for row in rows_of(boxes)]
+    blocks: dict[int, tuple[int, list[Box]]] = {}  # by the row at which they start: where they end, and their lines
+    taken: set[int] = set()
+    gutters = _gutters(rows)
+    while gutters:
+        gutter = gutters.pop()
+        free = [at for at in range(gutter.start, gutter.end) if at not in taken]
+        if len(free) < gutter.end - gutter.start:  # what is left of it may still be a block
+            for start, end in _stretches(free):
+                gutters.append(gutter._replace(start=start, end=end))
+            gutters.sort(key=lambda gutter: gutter.end - gutter.start)
+        elif block := _block(rows, gutter, horizontals):
+            start, end, lines = block
+            blocks[start] = end, lines
+            taken.update(range(start, end))
+            gutters.append(gutter)
     at = 0
     while at < len(rows):
-        end = _end_of_columns(rows, at)
-        columns = _columns([box for row in rows[at:end] for box in row])
-        if len(columns) > 1 and all(map(_is_prose, columns)):
-            for column in columns:
-                yield from lines_in_order(column)
-        else:
-            yield from map(_line, rows[at:end])
-        at = end
+        at, lines = blocks.get(at) or (at + 1, [line_of(rows[at])])
+        yield from lines
 
 
-def _rows(boxes: list[Box]) -> list[list[Box]]:
-    rows: list[list[Box]] = []
-    for box in sorted(boxes, key=lambda box: box.top + box.bottom):
-        if rows and (box.top + box.bottom) / 2 < rows[-1][0].bottom:
-            rows[-1].append(box)
-        else:
-            rows.append([box])
-    return [sorted(row) for row in rows]
+def _stretches(numbers: list[int]) -> Iterator[tuple[int, int]]:
+    members = set(numbers)
+    starts, ends = [n for n in numbers if n - 1 not in members], [n + 1 for n in numbers if n + 1 not in members]
+    return zip(starts, ends, strict=True)
 
 
-def _columns(boxes: list[Box]) -> list[list[Box]]:
-    """Split at each gutter that no box crosses."""
-    columns: list[list[Box]] = []
-    edge = float("-inf")
-    for box in sorted(boxes):
-        if box.left > edge:
-            columns.append([])
-        columns[-1].append(box)
-        edge = max(edge, box.right)
-    return columns
+def _with_labels_attached(row: Row) -> Row:
+    """A list is not a table of two columns."""
+    if len(row) > 1 and _LABEL.fullmatch(row[0].text) and row[1].left - row[0].right < 3 * row[1].size:
+        return [row[1]._replace(left=row[0].left, text=f"{row[0].text} {row[1].text}"), *row[2:]]
+    return row
 
 
-def _end_of_columns(rows: list[list[Box]], start: int) -> int:
-    """The rows from `start` up to the one returned have a gutter in common."""
-    end = start + 1
-    while end < len(rows) and len(_columns([box for row in rows[start : end + 1] for box in row])) > 1:
+def _gutters(rows: list[Row]) -> list[Gutter]:
+    """Each gap between boxes, followed up and down the page for as far as it stays open. The tallest comes last."""
+    columns = [columns_of(row) for row in rows]
+    gutters: list[Gutter] = []
+    for seed, row in enumerate(rows):
+        known = [gutter for gutter in gutters if gutter.end > seed]
+        narrowest = _NARROWEST_GUTTER * min(box.size for box in row)
+        # The lines of two columns need not be level, so a gap may show only in two rows together.
+        for left, right in _gaps(columns[seed])[1:-1] or _gaps(columns_of(flatten(rows[seed : seed + 2])))[1:-1]:
+            if right - left < narrowest or any(left <= gutter.left and gutter.right <= right for gutter in known):
+                continue
+            reach = []
+            for step in (1, -1):
+                at = seed + step
+                while 0 <= at < len(rows):
+                    gaps = ((max(left, start), min(right, end)) for start, end in _gaps(columns[at]))
+                    start, end = max(gaps, key=lambda gap: gap[1] - gap[0])
+                    if end - start < narrowest:
+                        break
+                    left, right, at = start, end, at + step
+                reach.append(at)
+            gutters.append(Gutter(left, right, reach[1] + 1, reach[0]))
+    return sorted(gutters, key=lambda gutter: gutter.end - gutter.start)
+
+
+def _gaps(columns: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    edges = [-inf, *(edge for column in columns for edge in column), inf]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _block(rows: list[Row], gutter: Gutter, horizontals: Sequence[Rule]) -> tuple[int, int, list[Box]] | None:
+    """The columns or the table that a gutter parts, with the rows at which they start and end."""
+    for start, end in _column_rows(rows, gutter):
+        left, right = _sides(rows[start:end], gutter)
+        if left and right:
+            return start, end, [*lines_in_order(left, horizontals), *lines_in_order(right, horizontals)]
+    if span := _table_rows(rows, gutter):
+        return *span, list(unruled_table(rows[span[0] : span[1]], horizontals))
+    return None
+
+
+def _sides(rows: list[Row], gutter: Gutter) -> tuple[list[Box], list[Box]]:
+    boxes = flatten(rows)
+    return [box for box in boxes if box.left < gutter.right], [box for box in boxes if box.left >= gutter.right]
+
+
+def _column_rows(rows: list[Row], gutter: Gutter) -> Iterator[tuple[int, int]]:
+    """The rows that are columns, if any are. Each gutter of three columns comes to this in turn."""
+    start, end = gutter.start, gutter.end
+    groups = drawn_together(rows[start:end])
+    if len(tallest := max(groups, key=len)) > _TALLEST_ROW:
+        start += sum(map(len, groups[: groups.index(tallest)]))
+        sides = _sides(tallest, gutter)
+        if any(map(_is_prose, sides)) or sum(_is_parted(row, gutter) for row in tallest) < 0.9 * len(tallest):
+            yield start, start + len(tallest)
+    elif sum(len(group) > 1 for group in groups) < 2 and all(map(_is_prose, _sides(rows[start:end], gutter))):
+        last = rows[end - 1]
+        is_heading = end < len(rows) and len(last) == 1 and gap_between(rows[end - 2], last) > last[0].size
+        yield start, end - is_heading  # of the full-width text below, and too short to cross the gutter
+
+
+def _is_parted(row: Row, gutter: Gutter) -> bool:
+    return row[0].left < gutter.right <= row[-1].left
+
+
+def _is_prose(boxes: list[Box]) -> bool:
+    """Do most lines fill the column, and run on into the next? The cells of a table each start afresh."""
+    lines = [line_of(row) for row in rows_of(boxes)]
+    if len(lines) < 2 or median(width(line.text) for line in lines) < _NARROWEST_PROSE:
+        return False
+    left, right = min(line.left for line in lines), max(line.right for line in lines)
+    running_on = sum(
+        line.right - left > 0.7 * (right - left) and not re.search("[.。]$", line.text) and not after.text[0].isupper()
+        for line, after in zip(lines, lines[1:], strict=False)
+    )
+    has_sentences = any(re.search(r"[a-z][.,](?: |$)|[，。]", line.text) for line in lines)
+    return has_sentences and running_on > 0.4 * (len(lines) - 1)
+
+
+def _table_rows(rows: list[Row], gutter: Gutter) -> tuple[int, int] | None:
+    """The first rows along a gutter that make a table. The spaces of justified lines can line up too, but briefly."""
+    parted = [at for at in range(gutter.start, gutter.end) if _is_parted(rows[at], gutter)]
+    if len(parted) < 2 or all(is_code(rows[at]) for at in parted):
+        return None
+    if any(box.kind == "table" for at in parted for box in rows[at]):
+        return None
+    em = rows[parted[0]][0].size
+    if gutter.right - gutter.left < 1.5 * em and len(parted) < max(3, (parted[-1] - parted[0]) / 2):
+        return None
+    start, end = parted[0], parted[-1] + 1
+    usual_gap = max(gap_between(rows[at - 1], rows[at]) for at in parted[1:])
+
+    def belongs(at: int, gap: float) -> bool:
+        """A line of a wrapped cell is nearer than the rows are to each other, or clear of the first column."""
+        return gap < min(usual_gap - em / 4, 0.7 * em) or (rows[at][0].left >= gutter.right and gap < 0.7 * em)
+
+    while start > gutter.start and belongs(start - 1, gap_between(rows[start - 1], rows[start])):
+        start -= 1
+    while end < gutter.end and belongs(end, gap_between(rows[end - 1], rows[end])):
         end += 1
-    if start + 1 < end < len(rows):
-        last, before = rows[end - 1], rows[end - 2]
-        if len(last) == 1 and last[0].top - before[0].bottom > last[0].height / 2:
-            return end - 1  # a heading over the full-width text below, too short to cross the gutter
-    return end
-
-
-def _is_prose(column: list[Box]) -> bool:
-    return len(column) > 2 and median(width(box.text) for box in column) >= _PROSE_WIDTH
-
-
-def _line(row: list[Box]) -> str:
-    line = row[0].text
-    for before, box in pairwise(row):
-        apart = box.left - before.right > min(box.height, before.height) / 2 and before.text != "•"
-        line += (" | " if apart else space_between(before.text, box.text)) + box.text
-    return line
+    return start, end

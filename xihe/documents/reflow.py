@@ -11,8 +11,8 @@ _FULL = 0.75  # of the widest line nearby. Letters differ in width, so full line
 _FULL_AFTER_BRACKET = 0.95  # list items often end in one, with no full stop
 
 _SENTENCE = re.compile(SENTENCE_END)
-_FINISHED = re.compile(rf"(?:{SENTENCE_END}|[:：{{}}\\])$")
-_ITEM = re.compile(
+FINISHED = re.compile(rf"(?:{SENTENCE_END}|[:：{{}}\\])$")
+ITEM = re.compile(
     r"\s|[•●○■◆▪·※①-⑳⁰¹²³⁴-⁹]|[-*+–$>] |#|\d+(?:\.\d+)*[.)] "
     r"|\d+(?:\.\d+)+ (?:[A-Z]|[^\x00-\x7f][^，。]*$)|\d+[、）]|\d+\.[^\x00-\x7f]"
     r"|[(（](?:\d{1,2}|[a-z一二三四五六七八九十])[)）]"
@@ -26,12 +26,12 @@ _TOUCHES_CHINESE = re.compile(f"[{WIDE}]")
 def join_lines(text: str) -> str:
     lines = text.split("\n")
     widths = [width(line) for line in lines]
-    words = set(re.findall(r"[a-z]+(?:-[a-z]+)*", re.sub(r"-\n", "", text.lower())))
+    words = vocabulary(text)
     pieces, in_code = [], False
     for at, line in enumerate(lines[:-1]):
         in_code ^= line.lstrip().startswith(("```", "~~~"))
         joined = not in_code and _is_wrapped(lines, widths, at)
-        pieces.append(_up_to_next(line, lines[at + 1], words) if joined else line + "\n")
+        pieces.append(up_to_next(line, lines[at + 1], words) if joined else line + "\n")
     return "".join(pieces) + lines[-1]
 
 
@@ -39,7 +39,7 @@ def _is_wrapped(lines: list[str], widths: list[int], at: int) -> bool:
     line, following = lines[at : at + 2]
     if not following or widths[at] not in _COLUMN_WIDTHS:
         return False
-    if _FINISHED.search(line) or _ITEM.match(following) or _NOT_PROSE.search(line) or _NOT_PROSE.search(following):
+    if FINISHED.search(line) or ITEM.match(following) or _NOT_PROSE.search(line) or _NOT_PROSE.search(following):
         return False
     if _is_row(following) and any(map(_is_row, [line, *lines[at + 2 : at + 3]])):  # a table, or its header
         return False
@@ -57,7 +57,11 @@ def _is_row(line: str) -> bool:
     return 5 * len(_NUMBER_CELL.findall(line)) >= len(line.split()) and not re.search("[，。]", line)
 
 
-def _up_to_next(line: str, following: str, words: set[str]) -> str:
+def vocabulary(text: str) -> set[str]:
+    return set(re.findall(r"[a-z]+(?:-[a-z]+)*", re.sub(r"-\n", "", text.lower())))
+
+
+def up_to_next(line: str, following: str, words: set[str]) -> str:
     """`line`, ending as it must for `following` to come straight after it."""
     head, tail = re.search(r"(?:^|\s)[(“\"]?([A-Za-z]+)-$", line), re.match("[a-z]+", following)
     if head and tail:  # "well-known" keeps its hyphen and "adip-iscing" does not: the rest of the text tells which

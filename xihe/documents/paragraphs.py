@@ -1,0 +1,105 @@
+"""Join the lines that a column's width broke, by where they end. Code and table rows keep their lines."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from statistics import median_low
+
+from xihe.data.characters import width
+from xihe.documents.boxes import Box
+from xihe.documents.chunking import SENTENCE_END
+from xihe.documents.reflow import FINISHED, ITEM, close_gaps, up_to_next, vocabulary
+
+_NARROWEST_COLUMN = 16  # in Latin letters
+_SURELY_PROSE = 60  # a full line this long was wrapped, even with no punctuation near it
+_LONGEST_ASIDE = 60  # lines of footnotes, tables and captions that may stand inside a sentence
+_CAPTION = re.compile(r"(?:Table|Figure|Fig\.|[图表]) ?\d+(?:[.-]\d+)*[:.： ]")
+_FIELD = re.compile(r"[A-Z][\w -]{0,20}: |\w{1,6}：")
+_PUNCTUATION = re.compile(f"{SENTENCE_END}|，|[a-z], ")
+_DOT_LEADER = re.compile(r" ?(?:\. ?){7,}| ?[…·]{4,} ?(?=\d+$)")
+_CODE_GOES_ON = re.compile(r" ?(?:←[-↩]|[↩↵⤦])$")  # a typesetter's mark on a line of code that did not fit
+
+
+def paragraphs(lines: list[Box]) -> Iterator[str]:
+    """`lines` are a document's, in reading order. A footnote inside a sentence is put after its paragraph."""
+    lines = list(_with_code_indented(lines))
+    words = vocabulary("\n".join(line.text for line in lines))
+    spacing = _line_spacing(lines)
+    joined: set[int] = set()
+    for first, line in enumerate(lines):
+        if first in joined:
+            continue
+        at, pieces = first, [line.text]
+        while line.kind == "prose" and (after := _continuation(lines, at, spacing, is_first=at == first)):
+            if after in joined:
+                break
+            following = lines[after].text.lstrip()
+            pieces[-1:] = up_to_next(pieces[-1], following, words), following
+            joined.add(at := after)
+        text = "".join(pieces)
+        yield close_gaps(_DOT_LEADER.sub(" | ", text)) if line.kind == "prose" else text
+
+
+def _with_code_indented(lines: list[Box]) -> Iterator[Box]:
+    for kind, group in groupby(lines, key=lambda line: line.kind):
+        if kind != "code":
+            yield from group
+            continue
+        block = list(group)
+        margin, text = min(line.left for line in block), ""
+        for line, after in zip(block, [*block[1:], None], strict=True):
+            text += line.text if text else " " * round((line.left - margin) / line.column_width) + line.text
+            if after and _CODE_GOES_ON.search(text):
+                text = _CODE_GOES_ON.sub(" " if re.search(r"\w ←", text) else "", text)
+                continue
+            yield line._replace(text=text + "\n" * bool(after and after.top - line.bottom > line.size))
+            text = ""
+
+
+def _line_spacing(lines: list[Box]) -> dict[int, float]:
+    """For each size of type, the usual distance from a line that stops inside a sentence to the next."""
+    steps: dict[int, list[float]] = {}
+    for line, after in pairwise(lines):
+        if line.kind == "prose" and after.top > line.middle and not FINISHED.search(line.text):
+            steps.setdefault(round(line.size), []).extend([after.top - line.top] * width(line.text))
+    return {size: median_low(found) for size, found in steps.items()}
+
+
+def _continuation(lines: list[Box], at: int, spacing: dict[int, float], is_first: bool) -> int | None:
+    """The line on which the paragraph of lines[at] goes on."""
+    line, has_turned = lines[at], False
+    for index in range(at + 1, min(at + _LONGEST_ASIDE, len(lines))):
+        after = lines[index]
+        has_turned |= after.top < lines[index - 1].top  # to another column or page
+        if not (after.kind == "table" or after.size < 0.88 * line.size or (has_turned and _CAPTION.match(after.text))):
+            break
+    else:
+        return None
+    text = after.text.lstrip()
+    if after.size > 1.12 * line.size or ITEM.match(text) or text.startswith("^") or _DOT_LEADER.search(line.text):
+        return None
+    if " | " in line.text or " | " in text or (after.kind == "code" and (has_turned or "\n" in text)):
+        return None
+    usual_step = min(spacing.get(round(line.size), line.size * 1.5), 2.6 * line.size)
+    if not has_turned and (index > at + 1 or after.top - line.top > usual_step + line.size / 4):
+        return None
+    if _FIELD.match(text) and _FIELD.match(line.text):
+        return None
+
+    # The column's right edge is where the nearby lines end. One may overshoot it, with an address that cannot break.
+    near = [other for other in lines[max(at - 4, 0) : at + 5] if other.left < line.right and line.left < other.right]
+    ends = sorted(other.right for other in near if other.kind == "prose") or [line.right]
+    is_justified = sum(abs(end - line.right) < line.size / 4 for end in ends) > 2
+    next_word = re.match(r"[!-~]*", text)[0]  # type: ignore[index]  # the pattern matches everywhere
+    room = 0 if is_justified else ends[-1] - line.right - (len(next_word) + 1) * after.column_width
+    if FINISHED.search(line.text):
+        is_level = abs(after.left - line.left) < line.size / 2 and not has_turned and after.kind == "prose"
+        return index if is_level and not is_first and room < line.size / 2 and line.text[-1] not in ":：" else None
+    if room > max(2 * line.size, 0.15 * (ends[-1] - line.left)) or width(line.text + next_word) < _NARROWEST_COLUMN:
+        return None
+    if width(line.text) >= _SURELY_PROSE:
+        return index
+    # A list's longest line looks full too, and so does each line of verse.
+    runs_on = not is_first or not text[0].isupper() or is_justified or _PUNCTUATION.search(line.text)
+    is_verse = width(line.text) < 28 and line.text.endswith("，")
+    return index if runs_on and not is_verse and any(_PUNCTUATION.search(other.text) for other in near) else None

@@ -1,0 +1,151 @@
+"""Find a table's cells, by its rules or by the gaps between its columns, and write each row as one line."""
+
+import re
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from xihe.documents.boxes import Box, Page, Row, Rule, drawn_together, enclosing, flatten, gap_between, line_of, rows_of
+from xihe.documents.reflow import close_gaps, space_between, table_row
+
+_TOUCH = 3  # points by which two rules may miss each other
+_TALLEST_CELL = 30  # lines. A taller one is a frame around the page's text.
+
+
+def with_ruled_tables(page: Page) -> list[Box]:
+    """The page's boxes, with one box for each row of a ruled table in place of those that stand in it."""
+    boxes = list(page.boxes)
+    for horizontals, verticals in _grids(page.horizontals, page.verticals):
+        xs, ys = _edges(verticals, horizontals), _edges(horizontals, verticals)
+        inside = {box for box in boxes if xs[0] < box.left + 1 < xs[-1] and ys[0] < box.middle < ys[-1]}
+        if len(xs) > 2 and (rows := _ruled_rows(inside, xs, ys, horizontals, verticals)):
+            boxes = [box for box in boxes if box not in inside] + rows
+    return boxes
+
+
+def _grids(horizontals: Sequence[Rule], verticals: Sequence[Rule]) -> list[tuple[set[Rule], set[Rule]]]:
+    """Sets of rules that touch, the narrowest first."""
+    grids: list[tuple[set[Rule], set[Rule]]] = []
+    for rule in horizontals:
+        across, down = {rule}, {other for other in verticals if _spans(rule, other.at) and _spans(other, rule.at)}
+        if down:
+            touched = [grid for grid in grids if not down.isdisjoint(grid[1])]
+            grids = [grid for grid in grids if down.isdisjoint(grid[1])]
+            grids.append((across.union(*(grid[0] for grid in touched)), down.union(*(grid[1] for grid in touched))))
+    return sorted(grids, key=lambda grid: max(rule.end - rule.start for rule in grid[0]))
+
+
+def _spans(rule: Rule, place: float) -> bool:
+    return rule.start - _TOUCH <= place <= rule.end + _TOUCH
+
+
+def _edges(rules: set[Rule], crossing: set[Rule]) -> list[float]:
+    """A table may be open at its sides, where the crossing rules end."""
+    edges = sorted({rule.at for rule in rules})
+    start, end = min(rule.start for rule in crossing), max(rule.end for rule in crossing)
+    return [start] * (start < edges[0] - 2 * _TOUCH) + edges + [end] * (end > edges[-1] + 2 * _TOUCH)
+
+
+def _ruled_rows(
+    boxes: set[Box], xs: list[float], ys: list[float], horizontals: set[Rule], verticals: set[Rule]
+) -> list[Box]:
+    """A merged cell is written in each row and column that it spans, so that values stay under their headings."""
+    rules_at = defaultdict(list)
+    for direction, rules in (("across", horizontals), ("down", verticals)):
+        for rule in rules:
+            rules_at[direction, rule.at].append(rule)
+    first: dict[tuple[int, int], tuple[int, int]] = {}  # for each square of the grid, the first square of its cell
+    for row, (top, bottom) in enumerate(pairwise(ys)):
+        for column, (left, right) in enumerate(pairwise(xs)):
+            if column and not any(_spans(rule, (top + bottom) / 2) for rule in rules_at["down", left]):
+                first[row, column] = first[row, column - 1]
+            elif row and not any(_spans(rule, (left + right) / 2) for rule in rules_at["across", top]):
+                first[row, column] = first[row - 1, column]
+            else:
+                first[row, column] = row, column
+    cells = defaultdict(list)
+    for box in boxes:
+        cells[first[bisect(ys, box.middle) - 1, bisect(xs, box.left + 1) - 1]].append(box)
+    if len(cells) < 2 or any(len(rows_of(cell)) > _TALLEST_CELL for cell in cells.values()):
+        return []
+    lines = []
+    for row, (top, bottom) in enumerate(pairwise(ys)):
+        keys = [first[row, column] for column in range(len(xs) - 1)]
+        if not any(cells[key] for key in keys if key[0] == row):
+            continue
+        parts = _unruled_parts([cells[key] for key in (keys if len(set(keys)) > 1 else keys[:1])])
+        text = "\n".join(table_row(map(_cell_text, part)) for part in parts)
+        line = enclosing([box for key in keys if key[0] == row for box in cells[key]], text, "table")
+        lines.append(line._replace(left=xs[0], top=top, right=xs[-1], bottom=bottom))
+    return lines
+
+
+def _unruled_parts(cells: list[list[Box]]) -> list[list[list[Box]]]:
+    """Some tables have no rule between their rows. Then each row was drawn from end to end before the next."""
+    groups = [set(flatten(group)) for group in drawn_together(rows_of({box for cell in cells for box in cell}))]
+    parts = [[[box for box in cell if box in group] for cell in cells] for group in groups]
+    return parts if all(part[0] and len({cell[0] for cell in part if cell}) > 1 for part in parts) else [cells]
+
+
+def _cell_text(boxes: list[Box]) -> str:
+    text = ""
+    for row in rows_of(boxes):
+        line = " ".join(box.text for box in row)
+        text += line if not text or re.search(r"\S[-/]$", text) else space_between(text, line) + line
+    return close_gaps(text)
+
+
+def columns_of(boxes: list[Box]) -> list[tuple[float, float]]:
+    """The left and right edge of each stretch between the gaps that no box crosses."""
+    columns: list[tuple[float, float]] = []
+    for box in sorted(boxes):
+        if columns and box.left - columns[-1][1] < box.size / 2:
+            columns[-1] = columns[-1][0], max(columns[-1][1], box.right)
+        else:
+            columns.append((box.left, box.right))
+    return columns
+
+
+def unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box]:
+    """The columns are those of the fullest lines, since a heading may span several."""
+    counts = [len(columns_of(row)) for row in rows]
+    columns = max(
+        columns_of(flatten(rows)),
+        columns_of(flatten(row for row, count in zip(rows, counts, strict=True) if count == max(counts))),
+        key=len,
+    )
+
+    def column(box: Box) -> int:
+        overlaps = [min(right, box.right) - max(left, box.left) for left, right in columns]
+        return next((at for at, overlap in enumerate(overlaps) if overlap > 0), overlaps.index(max(overlaps)))
+
+    groups = drawn_together(rows)
+    if 2 * max(map(len, groups)) > len(rows) > 3 and counts.count(max(counts)) > 0.8 * len(rows):
+        groups = [[row] for row in rows]  # it was drawn column by column
+    widest_gap = max((gap_between(above[-1], below[0]) for above, below in pairwise(groups)), default=0)
+
+    def continues(above: Row, below: Row) -> bool:
+        """Is `below` the rest of cells that began above?"""
+        gap, box, filled = gap_between(above, below), below[0], {column(box) for box in below}
+        if any(above[0].middle < rule.at < box.middle and _spans(rule, box.left) for rule in horizontals):
+            return False
+        if gap < 0 or len(filled) == len(columns) or gap > 0.7 * box.size:
+            return gap < 0
+        is_wrapped = box.text[0].islower() or not box.text.isascii() or gap < widest_gap - box.size / 4
+        return is_wrapped and (0 not in filled or (len(filled) == 1 and gap < widest_gap - box.size / 4))
+
+    table = groups[:1]
+    for group in groups[1:]:
+        if continues(table[-1][-1], group[0]):
+            table[-1] = table[-1] + group
+        else:
+            table.append(group)
+    for group in table:
+        cells: list[list[Box]] = [[] for _ in columns]
+        for box in flatten(group):
+            cells[column(box)].append(box)
+        if any(cells[1:]):
+            yield enclosing(flatten(group), table_row(map(_cell_text, cells)), "table")
+        else:
+            yield from map(line_of, group)
