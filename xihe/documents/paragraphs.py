@@ -8,7 +8,7 @@ from statistics import median_low
 from xihe.data.characters import width
 from xihe.documents.boxes import Box
 from xihe.documents.chunking import SENTENCE_END
-from xihe.documents.reflow import FINISHED, ITEM, close_gaps, up_to_next, vocabulary
+from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, up_to_next, vocabulary
 
 _NARROWEST_COLUMN = 16  # in Latin letters
 _SURELY_PROSE = 60  # a full line this long was wrapped, even with no punctuation near it
@@ -16,7 +16,6 @@ _LONGEST_ASIDE = 60  # lines of footnotes, tables and captions that may stand in
 _CAPTION = re.compile(r"(?:Table|Figure|Fig\.|[图表]) ?\d+(?:[.-]\d+)*[:.： ]")
 _FIELD = re.compile(r"[A-Z][\w -]{0,20}: |\w{1,6}：")
 _PUNCTUATION = re.compile(f"{SENTENCE_END}|，|[a-z], ")
-_DOT_LEADER = re.compile(r" ?(?:\. ?){7,}| ?[…·]{4,} ?(?=\d+$)")
 _CODE_GOES_ON = re.compile(r" ?(?:←[-↩]|[↩↵⤦])$")  # a typesetter's mark on a line of code that did not fit
 
 
@@ -37,7 +36,7 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
             pieces[-1:] = up_to_next(pieces[-1], following, words), following
             joined.add(at := after)
         text = "".join(pieces)
-        yield close_gaps(_DOT_LEADER.sub(" | ", text)) if line.kind == "prose" else text
+        yield close_gaps(DOT_LEADER.sub(" | ", text)) if line.kind == "prose" else text
 
 
 def _with_code_indented(lines: list[Box]) -> Iterator[Box]:
@@ -76,7 +75,7 @@ def _continuation(lines: list[Box], at: int, spacing: dict[int, float], is_first
     else:
         return None
     text = after.text.lstrip()
-    if after.size > 1.12 * line.size or ITEM.match(text) or text.startswith("^") or _DOT_LEADER.search(line.text):
+    if after.size > 1.12 * line.size or ITEM.match(text) or text.startswith("^") or DOT_LEADER.search(line.text):
         return None
     if " | " in line.text or " | " in text or (after.kind == "code" and (has_turned or "\n" in text)):
         return None
@@ -93,8 +92,10 @@ def _continuation(lines: list[Box], at: int, spacing: dict[int, float], is_first
     next_word = re.match(r"[!-~]*", text)[0]  # type: ignore[index]  # the pattern matches everywhere
     room = 0 if is_justified else ends[-1] - line.right - (len(next_word) + 1) * after.column_width
     if FINISHED.search(line.text):
-        is_level = abs(after.left - line.left) < line.size / 2 and not has_turned and after.kind == "prose"
-        return index if is_level and not is_first and room < line.size / 2 and line.text[-1] not in ":：" else None
+        is_indented = after.left - line.left > line.size / 2 and not ITEM.match(line.text)
+        is_full = room < line.size / 2 and (not is_first or (is_justified and width(line.text) >= 40))
+        is_break = has_turned or is_indented or after.kind == "code" or line.text[-1] in ":："
+        return index if is_full and not is_break else None
     if room > max(2 * line.size, 0.15 * (ends[-1] - line.left)) or width(line.text + next_word) < _NARROWEST_COLUMN:
         return None
     if width(line.text) >= _SURELY_PROSE:

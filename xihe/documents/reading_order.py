@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from xihe.data.characters import width
 from xihe.documents.boxes import Box, Row, Rule, drawn_together, flatten, gap_between, is_code, line_of, rows_of
+from xihe.documents.reflow import DOT_LEADER
 from xihe.documents.tables import columns_of, unruled_table
 
 _NARROWEST_GUTTER = 0.6  # in ems
@@ -118,9 +119,16 @@ def _column_rows(rows: list[Row], gutter: Gutter) -> Iterator[tuple[int, int]]:
         if any(map(_is_prose, sides)) or sum(_is_parted(row, gutter) for row in tallest) < 0.9 * len(tallest):
             yield start, start + len(tallest)
     elif sum(len(group) > 1 for group in groups) < 2 and all(map(_is_prose, _sides(rows[start:end], gutter))):
+        if _is_river(rows, gutter, min(len(rows_of(side)) for side in _sides(rows[start:end], gutter))):
+            return
         last = rows[end - 1]
         is_heading = end < len(rows) and len(last) == 1 and gap_between(rows[end - 2], last) > last[0].size
         yield start, end - is_heading  # of the full-width text below, and too short to cross the gutter
+
+
+def _is_river(rows: list[Row], gutter: Gutter, lines: int) -> bool:
+    """The spaces of justified lines can line up too, but narrowly and not for long."""
+    return lines < 5 and (gutter.right - gutter.left) / rows[gutter.start][0].size < (1.5 if lines < 3 else 1.1)
 
 
 def _is_parted(row: Row, gutter: Gutter) -> bool:
@@ -141,15 +149,19 @@ def _is_prose(boxes: list[Box]) -> bool:
     return has_sentences and running_on > 0.4 * (len(lines) - 1)
 
 
+def _has_dot_leader(row: Row) -> bool:
+    return bool(DOT_LEADER.search(" ".join(box.text for box in row)))
+
+
 def _table_rows(rows: list[Row], gutter: Gutter) -> tuple[int, int] | None:
-    """The first rows along a gutter that make a table. The spaces of justified lines can line up too, but briefly."""
+    """The first rows along a gutter that make a table."""
     parted = [at for at in range(gutter.start, gutter.end) if _is_parted(rows[at], gutter)]
     if len(parted) < 2 or all(is_code(rows[at]) for at in parted):
         return None
     if any(box.kind == "table" for at in parted for box in rows[at]):
         return None
     em = rows[parted[0]][0].size
-    if gutter.right - gutter.left < 1.5 * em and len(parted) < max(3, (parted[-1] - parted[0]) / 2):
+    if _is_river(rows, gutter, len(parted)) or 2 * sum(map(_has_dot_leader, (rows[at] for at in parted))) > len(parted):
         return None
     start, end = parted[0], parted[-1] + 1
     usual_gap = max(gap_between(rows[at - 1], rows[at]) for at in parted[1:])

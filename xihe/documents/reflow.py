@@ -18,6 +18,7 @@ ITEM = re.compile(
     r"|[(（](?:\d{1,2}|[a-z一二三四五六七八九十])[)）]"
     r"|[一二三四五六七八九十]+、|第.{1,5}[章节条]\s|[问答QA][:：]|\[\d+\] "
 )
+DOT_LEADER = re.compile(r" ?(?:\. ?){7,}(?:\| )?| ?[…·]{4,} ?(?=\d+$)")  # in a table of contents
 _NOT_PROSE = re.compile(r"^(?:#|\$[ $]|:\w+:|    |```|~~~)|\t| \| |^\||\S {3,}\S|(?:\. ?){5}|[-=_*]{4}")
 _NUMBER_CELL = re.compile(r"(?<!\S)[-+$¥]?\d[\d.,]*(?<![.,])%?(?!\S)")
 _TOUCHES_CHINESE = re.compile(f"[{WIDE}]")
@@ -67,6 +68,8 @@ def up_to_next(line: str, following: str, words: set[str]) -> str:
     if head and tail:  # "well-known" keeps its hyphen and "adip-iscing" does not: the rest of the text tells which
         first, second = head[1].lower(), tail[0]
         return line if f"{first}-{second}" in words or (len(first) > 3 and {first, second} <= words) else line[:-1]
+    if re.search(r"://\S*/-$", line):  # an address that was hyphenated
+        return line[:-1]
     return line if re.search(r"\S[-/—]$", line) or following[0] == "—" else line + space_between(line, following)
 
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import groupby, pairwise, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pypdfium2
 from pypdfium2 import raw as pdfium
@@ -24,7 +24,7 @@ _RADICALS = str.maketrans(
     "⺟⺠⻁⻄⻅⻆⻉⻋⻑⻒⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻧⻨⻩⻪⻫⻬⻭⻮⻯⻰⻱⻲⻳⼾",
     "母民虎西见角贝车長镸长门青韦页风飞食马骨鬼鱼鸟卤麦黄黾斉齐歯齿竜龙龜亀龟户",
 )
-_WORD_GAP, _BOX_GAP = 0.2, 0.6  # in ems
+_WORD_GAP, _BOX_GAP, _CODE_GAP = 0.2, 0.6, 0.8  # in ems. One space of a fixed-width font is 0.6.
 _THICKEST_RULE = 3  # in points
 
 
@@ -47,6 +47,7 @@ class Char(NamedTuple):
 
 def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     """None if the text is garbled. The page is turned so that most of its text runs from left to right."""
+    _widen_blank_text(page)
     with closing(page.get_textpage()) as layer:
         glyphs = list(_glyphs(layer))
         unmapped = sum(pdfium.FPDFText_HasUnicodeMapError(layer.raw, at) == 1 for at in range(layer.count_chars()))
@@ -71,6 +72,16 @@ def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     if all(box.kind == "code" for box in level) and _is_typewritten(text):
         level = [box._replace(kind="prose") for box in level]
     return Page(level, frame.height, horizontals, verticals, turned)
+
+
+def _widen_blank_text(page: pypdfium2.PdfPage) -> None:
+    """pdfium skips text of no width, as a lone character is if this machine lacks its font. An outline gives it one."""
+    for text in page.get_objects([pdfium.FPDF_PAGEOBJ_TEXT]):
+        left, _, right, _ = text.get_bounds()
+        if right - left < 0.01:
+            pdfium.FPDFTextObj_SetTextRenderMode(text.raw, pdfium.FPDF_TEXTRENDERMODE_STROKE)
+            pdfium.FPDFPageObj_SetStrokeWidth(text.raw, 1)
+            text.transform(pypdfium2.PdfMatrix())  # which measures it again
 
 
 def _is_typewritten(text: str) -> bool:
@@ -114,6 +125,10 @@ def _glyphs(layer: pypdfium2.PdfTextPage) -> Iterator[_Glyph]:
             styles[address] = _style(layer, index)
         pdfium.FPDFText_GetCharOrigin(layer.raw, index, x, y)
         glyph = _Glyph(text, x.value, y.value, layer.get_charbox(index, loose=True), after_space, styles[address])
+        if text.isdecimal() and glyph.style.angle == 0 and layer.get_charbox(index)[1] > y.value + glyph.style.size / 4:
+            # A font's own superscript stands on the baseline, and is raised within its glyph.
+            small = glyph.style._replace(size=0.7 * glyph.style.size)
+            glyph = glyph._replace(y=y.value + glyph.style.size / 3, style=small)
         left, bottom, near = *glyph.bounds[:2], min(glyph.style.size / 10, 4)
         copies = seen[text, left // 8, bottom // 8]
         if not any(other != address and math.dist(place, (left, bottom)) < near for other, place in copies):
@@ -182,7 +197,9 @@ def _runs(glyphs: list[_Glyph], frame: _Frame, verticals: list[Rule]) -> Iterato
 
 def _is_apart(last: Char, char: Char, gap: float, verticals: list[Rule]) -> bool:
     em = max(last.style.size, char.style.size)
-    if gap > _BOX_GAP * em or abs(char.baseline - last.baseline) > 0.65 * em:
+    if gap > (_CODE_GAP if last.style.fixed_width and char.style.fixed_width else _BOX_GAP) * em:
+        return True
+    if abs(char.baseline - last.baseline) > 0.65 * em:
         return True
     return abs(char.left - last.right) > _WORD_GAP * em and any(
         min(last.right, char.left) - em / 2 < at < char.left + 1 and start < char.baseline < end
@@ -206,11 +223,16 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
             return "raised"
         return "struck" if any(start < (char.left + char.right) / 2 < end for _, start, end in strikes) else ""
 
-    # Between Chinese characters pdfium takes a justified line's spacing for spaces, so there the gap decides.
-    spaces = [False] + [
-        b.left - a.right > 0.45 * size if _CHINESE.match(a.text) and _CHINESE.match(b.text) else b.after_space
-        for a, b in pairwise(run)
-    ]
+    def is_space(before: Char, char: Char) -> bool:
+        """pdfium sees spaces in justified Chinese and after superscripts, so there the gap decides."""
+        gap = (char.left - before.right) / size
+        if _CHINESE.match(before.text) and _CHINESE.match(char.text):
+            return gap > 0.45
+        if before.style.size != char.style.size:
+            return gap > 0.15
+        return char.after_space
+
+    spaces = [False, *(is_space(*pair) for pair in pairwise(run))]
     text, was_raised = "", False
     for mark, pairs in groupby(zip(run, spaces, strict=True), key=lambda pair: markup(pair[0])):
         part = "".join(" " * space + char.text for char, space in pairs)
@@ -224,8 +246,7 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
     latin = [char for char in run if char.text.isascii()]
     fixed_width = bool(latin) and all(char.style.fixed_width for char in latin)
     top, bottom = main.baseline - 0.8 * size, main.baseline + 0.2 * size
-    kind: Any = "code" if fixed_width else "prose"
-    return Box(left, top, right, bottom, text, size, order, kind, main.style.pale, main.style.font)
+    return Box(left, top, right, bottom, text, size, order, "code" if fixed_width else "prose", main.style.pale, main.style.font)
 
 
 def _superscript(text: str) -> str:
