@@ -23,6 +23,7 @@ class Box(NamedTuple):
     kind: Literal["prose", "code", "table"] = "prose"
     pale: bool = False
     font: str = ""
+    edge: float = 0  # the right edge of the column that a line stands in
 
     @property
     def middle(self) -> float:

@@ -38,26 +38,26 @@ def join_pages(pages: Sequence[Page], note: Callable[[str], None]) -> str:
 
 
 def _without_watermarks(pages: Sequence[Page], note: Callable[[str], None]) -> list[Page]:
-    """A watermark is turned or pale, and is repeated, or large, or lies over the text."""
+    """A watermark is turned or pale, and is repeated, or large, or lies over the text. Or it is huge, and does that."""
     size = usual_size(box for page in pages for box in page.boxes if not box.pale)
     turned = Counter(box.text for page in pages for box in page.turned)
-    marks = {
-        box.text
-        for page in pages
-        for box in page.turned
-        if box.pale or box.size > 1.5 * size > 0 or (turned[box.text] > 2 and re.search(r"[^\W\d]{2}", box.text))
-    }
     large = Counter(box.text for page in pages for box in page.boxes if box.pale and box.size > 2 * size > 0)
-    pale_marks = {text for text, count in large.items() if count >= max(len(pages), 2)}
+
+    def stands_out(box: Box) -> bool:
+        return box.pale or box.size > 3 * size > 0
+
+    marks = {text for text, count in large.items() if count >= max(len(pages), 2)}
     for page in pages:
-        dark = [box for box in page.boxes if not box.pale]
-        pale_marks.update(box.text for box in page.boxes if box.pale and any(_covers(box, other) for other in dark))
-    if marks | pale_marks:
-        shown = sorted(marks | pale_marks, key=lambda text: (-len(text), text))
+        body = [box for box in page.boxes if not stands_out(box)]
+        marks.update(box.text for box in page.boxes if stands_out(box) and any(_covers(box, other) for other in body))
+        for box in page.turned:
+            if box.pale or box.size > 1.5 * size > 0 or (turned[box.text] > 2 and re.search(r"[^\W\d]{2}", box.text)):
+                marks.add(box.text)
+    if shown := sorted(marks, key=lambda text: (-len(text), text)):
         note(f"left out as a watermark: {', '.join(shown[:5])}{' and others' * (len(shown) > 5)}")
     return [
         page._replace(
-            boxes=[box for box in page.boxes if not (box.pale and box.text in pale_marks)],
+            boxes=[box for box in page.boxes if not (stands_out(box) and box.text in marks)],
             turned=[box for box in page.turned if box.text not in marks],
         )
         for page in pages
@@ -124,7 +124,7 @@ def _without_margins(pages: list[Page]) -> list[Page]:
         def repeats(box: Box, keys: set[str]) -> bool:
             height = box.middle / page.height
             found = sum(any(key in keys and abs(at - height) < 0.02 for key, at in places[other]) for other in others)
-            return found >= (2 if len(others) > 2 else 1)
+            return found >= (2 if len(others) > 2 and len(pages) > 2 * _REACH else 1)
 
         def is_page_number(box: Box) -> bool:
             if _PAGE_LABEL.fullmatch(box.text) or (len(row) == 1 and box.text == str(number + 1)):

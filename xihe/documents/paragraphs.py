@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby, pairwise
-from statistics import median_low
 
 from xihe.data.characters import width
 from xihe.documents.boxes import Box
@@ -13,7 +12,7 @@ from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, up_to_
 _NARROWEST_COLUMN = 16  # in Latin letters
 _SURELY_PROSE = 60  # a full line this long was wrapped, even with no punctuation near it
 _LONGEST_ASIDE = 60  # lines of footnotes, tables and captions that may stand inside a sentence
-_CAPTION = re.compile(r"(?:Table|Figure|Fig\.|[图表]) ?\d+(?:[.-]\d+)*[:.： ]")
+_CAPTION = re.compile(r"(?i:table|figure|fig\.|[图表]) ?(?:\d+(?:[.-]\d+)*[:.： ]|[IVX]+[:.])")
 _FIELD = re.compile(r"[A-Z][\w -]{0,20}: |\w{1,6}：")
 _PUNCTUATION = re.compile(f"{SENTENCE_END}|，|[a-z], ")
 _CODE_GOES_ON = re.compile(r" ?(?:←[-↩]|[↩↵⤦])$")  # a typesetter's mark on a line of code that did not fit
@@ -23,13 +22,12 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
     """`lines` are a document's, in reading order. A footnote inside a sentence is put after its paragraph."""
     lines = list(_with_code_indented(lines))
     words = vocabulary("\n".join(line.text for line in lines))
-    spacing = _line_spacing(lines)
     joined: set[int] = set()
     for first, line in enumerate(lines):
         if first in joined:
             continue
         at, pieces = first, [line.text]
-        while line.kind == "prose" and (after := _continuation(lines, at, spacing, is_first=at == first)):
+        while line.kind == "prose" and (after := _continuation(lines, at, is_first=at == first)):
             if after in joined:
                 break
             following = lines[after].text.lstrip()
@@ -55,16 +53,7 @@ def _with_code_indented(lines: list[Box]) -> Iterator[Box]:
             text = ""
 
 
-def _line_spacing(lines: list[Box]) -> dict[int, float]:
-    """For each size of type, the usual distance from a line that stops inside a sentence to the next."""
-    steps: dict[int, list[float]] = {}
-    for line, after in pairwise(lines):
-        if line.kind == "prose" and after.top > line.middle and not FINISHED.search(line.text):
-            steps.setdefault(round(line.size), []).extend([after.top - line.top] * width(line.text))
-    return {size: median_low(found) for size, found in steps.items()}
-
-
-def _continuation(lines: list[Box], at: int, spacing: dict[int, float], is_first: bool) -> int | None:
+def _continuation(lines: list[Box], at: int, is_first: bool) -> int | None:
     """The line on which the paragraph of lines[at] goes on."""
     line, has_turned = lines[at], False
     for index in range(at + 1, min(at + _LONGEST_ASIDE, len(lines))):
@@ -79,14 +68,13 @@ def _continuation(lines: list[Box], at: int, spacing: dict[int, float], is_first
         return None
     if " | " in line.text or " | " in text or (after.kind == "code" and (has_turned or "\n" in text)):
         return None
-    usual_step = min(spacing.get(round(line.size), line.size * 1.5), 2.6 * line.size)
-    if not has_turned and (index > at + 1 or after.top - line.top > usual_step + line.size / 4):
+    near = [other for other in lines[max(at - 4, 0) : at + 5] if other.left < line.right and line.left < other.right]
+    if not has_turned and (index > at + 1 or _is_set_off(line, after, near)):
         return None
     if _FIELD.match(text) and _FIELD.match(line.text):
         return None
 
     # The column's right edge is where the nearby lines end. One may overshoot it, with an address that cannot break.
-    near = [other for other in lines[max(at - 4, 0) : at + 5] if other.left < line.right and line.left < other.right]
     ends = sorted(other.right for other in near if other.kind == "prose") or [line.right]
     is_justified = sum(abs(end - line.right) < line.size / 4 for end in ends) > 2
     next_word = re.match(r"[!-~]*", text)[0]  # type: ignore[index]  # the pattern matches everywhere
@@ -101,6 +89,15 @@ def _continuation(lines: list[Box], at: int, spacing: dict[int, float], is_first
     if width(line.text) >= _SURELY_PROSE:
         return index
     # A list's longest line looks full too, and so does each line of verse.
+    if not is_justified and line.edge - ends[-1] > (line.edge - line.left) / 3:
+        return None
     runs_on = not is_first or not text[0].isupper() or is_justified or _PUNCTUATION.search(line.text)
     is_verse = width(line.text) < 28 and line.text.endswith("，")
     return index if runs_on and not is_verse and any(_PUNCTUATION.search(other.text) for other in near) else None
+
+
+def _is_set_off(line: Box, after: Box, near: list[Box]) -> bool:
+    """Is there more room between the two than between the lines around them?"""
+    steps = [b.top - a.top for a, b in pairwise(near) if b.top > a.middle and abs(a.size / line.size - 1) < 0.1]
+    slack = 0.25 if FINISHED.search(line.text) else 0.6  # a superscript pushes lines apart
+    return after.top - line.top > min([*steps, 2.2 * line.size]) + slack * line.size

@@ -15,7 +15,9 @@ _NARROWEST_GUTTER = 0.6  # in ems
 _NARROWEST_PROSE = 16  # in Latin letters
 _TALLEST_ROW = 7  # lines. More than this, drawn one side after the other, are columns and not a table's cells.
 # A bullet or a number, hanging before its text.
-_LABEL = re.compile(r"[^\w\s]|[①-⑳]|[(（\[]?(?:\d{1,3}|[A-Za-z]|[ivx]+|[一二三四五六七八九十]+)[.)）\]、]|\d+(?:\.\d+)+\.")
+_LABEL = re.compile(
+    r"[^\w\s]|[①-⑳]|[(（\[]?(?:\d{1,3}|[A-Za-z]|[ivx]+|[一二三四五六七八九十]+)[.)）\]、]|\d+(?:\.\d+)+\."
+)
 
 
 class Gutter(NamedTuple):
@@ -44,10 +46,10 @@ def lines_in_order(boxes: Sequence[Box], horizontals: Sequence[Rule] = ()) -> It
             blocks[start] = end, lines
             taken.update(range(start, end))
             gutters.append(gutter)
-    at = 0
+    at, edge = 0, max((box.right for box in boxes), default=0)
     while at < len(rows):
         at, lines = blocks.get(at) or (at + 1, [line_of(rows[at])])
-        yield from lines
+        yield from (line._replace(edge=line.edge or edge) for line in lines)
 
 
 def _stretches(numbers: list[int]) -> Iterator[tuple[int, int]]:
@@ -119,7 +121,8 @@ def _column_rows(rows: list[Row], gutter: Gutter) -> Iterator[tuple[int, int]]:
         if any(map(_is_prose, sides)) or sum(_is_parted(row, gutter) for row in tallest) < 0.9 * len(tallest):
             yield start, start + len(tallest)
     elif sum(len(group) > 1 for group in groups) < 2 and all(map(_is_prose, _sides(rows[start:end], gutter))):
-        if _is_river(rows, gutter, min(len(rows_of(side)) for side in _sides(rows[start:end], gutter))):
+        lines = min(len(rows_of(side)) for side in _sides(rows[start:end], gutter))
+        if len(tallest) == 1 and _is_river(rows, gutter, lines):
             return
         last = rows[end - 1]
         is_heading = end < len(rows) and len(last) == 1 and gap_between(rows[end - 2], last) > last[0].size
@@ -168,6 +171,8 @@ def _table_rows(rows: list[Row], gutter: Gutter) -> tuple[int, int] | None:
 
     def belongs(at: int, gap: float) -> bool:
         """A line of a wrapped cell is nearer than the rows are to each other, or clear of the first column."""
+        if len(columns_of(rows[at])) > 1 and gap < usual_gap + em / 4:  # a row whose last or first cells are empty
+            return True
         return gap < min(usual_gap - em / 4, 0.7 * em) or (rows[at][0].left >= gutter.right and gap < 0.7 * em)
 
     while start > gutter.start and belongs(start - 1, gap_between(rows[start - 1], rows[start])):

@@ -1,0 +1,194 @@
+"""What pdfium says is drawn on a page: each character with its place and style, and the ruled lines."""
+
+import ctypes
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import pairwise, product
+from typing import Any, NamedTuple
+
+import pypdfium2
+from pypdfium2 import raw as pdfium
+
+from xihe.documents.boxes import Rule
+
+_FIXED_WIDTH_FONT = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|monaco|typewriter|(?<!uni)code|(?:cm|sf|tx)tt")
+_THICKEST_RULE = 3  # in points
+_PALE = 0.42  # of the ink that black takes
+
+
+class Style(NamedTuple):
+    size: float
+    angle: int  # in degrees, anticlockwise
+    font: str
+    fixed_width: bool
+    pale: bool
+
+
+class Glyph(NamedTuple):
+    text: str
+    x: float  # of its origin, in the PDF's coordinates
+    y: float
+    bounds: tuple[float, float, float, float]
+    separator: str  # the white space that pdfium has before it
+    style: Style
+    is_mapped: bool  # if not, `text` is only the glyph's number in its font
+
+
+class Frame:
+    """From a PDF's coordinates to ones in which text at `angle` runs to the right, from the page's top left corner."""
+
+    def __init__(self, bounds: tuple[float, ...], angle: int) -> None:
+        self.bounds, self.angle = bounds, angle
+        self.cos, self.sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+        self.left = self.top = 0.0
+        xs, ys = zip(*(self.place(x, y) for x, y in product(bounds[::2], bounds[1::2])), strict=True)
+        self.left, self.top, self.width, self.height = min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+    def place(self, x: float, y: float) -> tuple[float, float]:
+        return x * self.cos + y * self.sin - self.left, x * self.sin - y * self.cos - self.top
+
+
+def read_glyphs(page: pypdfium2.PdfPage) -> list[Glyph]:
+    """In the order of drawing."""
+    opacities = {}
+    for text in page.get_objects([pdfium.FPDF_PAGEOBJ_TEXT]):
+        _widen_if_blank(text)
+        opacities[_address(text.raw)] = math.prod(_ink(form)[1] for form in _forms_around(text))
+    with closing(page.get_textpage()) as layer:
+        return list(_without_overprint(_glyphs(layer, opacities)))
+
+
+def _address(handle: Any) -> int:
+    return ctypes.cast(handle, ctypes.c_void_p).value or 0
+
+
+def _forms_around(item: pypdfium2.PdfObject) -> Iterator[pypdfium2.PdfObject]:
+    while (item := item.container) is not None:
+        yield item
+
+
+def _ink(item: Any) -> tuple[float, float]:
+    """How dark and how opaque it is, from 0 to 1."""
+    red, green, blue, alpha = (ctypes.c_uint(value) for value in (0, 0, 0, 255))
+    pdfium.FPDFPageObj_GetFillColor(item, red, green, blue, alpha)
+    return 1 - (red.value + green.value + blue.value) / 765, alpha.value / 255
+
+
+def _widen_if_blank(text: pypdfium2.PdfObject) -> None:
+    """pdfium skips text of no width, as a lone character is if this machine lacks its font. An outline gives it one."""
+    left, _, right, _ = text.get_bounds()
+    if right - left < 0.01:
+        pdfium.FPDFTextObj_SetTextRenderMode(text.raw, pdfium.FPDF_TEXTRENDERMODE_STROKE)
+        pdfium.FPDFPageObj_SetStrokeWidth(text.raw, 1)
+        text.transform(pypdfium2.PdfMatrix())  # which measures it again
+
+
+def _glyphs(layer: pypdfium2.PdfTextPage, opacities: dict[int, float]) -> Iterator[tuple[int, Glyph]]:
+    """Each with the address of its text object, which is one string in one style."""
+    styles: dict[int, Style] = {}
+    origin, separator = (ctypes.c_double(), ctypes.c_double()), ""
+    for index, text in _characters(layer):
+        if text.isspace():
+            separator += text
+            continue
+        owner = _address(pdfium.FPDFText_GetTextObject(layer.raw, index))
+        if owner not in styles:
+            styles[owner] = _style(layer, index, opacities.get(owner, 1))
+        pdfium.FPDFText_GetCharOrigin(layer.raw, index, *origin)
+        x, y, style = origin[0].value, origin[1].value, styles[owner]
+        if text.isdecimal() and style.angle == 0 and layer.get_charbox(index)[1] > y + style.size / 4:
+            # A font's own superscript stands on the baseline, and is raised within its glyph.
+            y, style = y + style.size / 3, style._replace(size=0.7 * style.size)
+        is_mapped = pdfium.FPDFText_HasUnicodeMapError(layer.raw, index) != 1
+        yield owner, Glyph(text, x, y, layer.get_charbox(index, loose=True), separator, style, is_mapped)
+        separator = ""
+
+
+def _without_overprint(glyphs: Iterator[tuple[int, Glyph]]) -> Iterator[Glyph]:
+    """Text is printed over itself to look bold. The two letters of a ligature share a place too, and an object."""
+    seen = defaultdict(list)  # by character, and square of 8 points
+    for owner, glyph in glyphs:
+        x, y, near = *glyph.bounds[:2], min(glyph.style.size / 10, 4)
+        earlier = seen[glyph.text, glyph.style.pale, x // 8, y // 8]
+        if not any(other != owner and math.dist(place, (x, y)) < near for other, place in earlier):
+            for across, up in {((x + dx) // 8, (y + dy) // 8) for dx in (-near, near) for dy in (-near, near)}:
+                seen[glyph.text, glyph.style.pale, across, up].append((owner, (x, y)))
+            yield glyph
+
+
+def _characters(layer: pypdfium2.PdfTextPage) -> Iterator[tuple[int, str]]:
+    """pdfium counts in UTF-16, and writes a hyphen at a line's end as U+0002."""
+    units = "".join(chr(min(pdfium.FPDFText_GetUnicode(layer.raw, at), 0x10FFFF)) for at in range(layer.count_chars()))
+    for found in re.finditer("(?s)[\ud800-\udbff][\udc00-\udfff]|.", units):
+        text = found[0] if len(found[0]) == 1 else found[0].encode("utf-16", "surrogatepass").decode("utf-16")
+        is_hyphen = text in "\x02\xad" and pdfium.FPDFText_IsHyphen(layer.raw, found.start())
+        yield found.start(), "-" if is_hyphen else text
+
+
+def _style(layer: pypdfium2.PdfTextPage, index: int, opacity: float) -> Style:
+    matrix, name, flags = pdfium.FS_MATRIX(), ctypes.create_string_buffer(128), ctypes.c_int()
+    pdfium.FPDFText_GetMatrix(layer.raw, index, matrix)
+    pdfium.FPDFText_GetFontInfo(layer.raw, index, name, len(name), flags)
+    size = pdfium.FPDFText_GetFontSize(layer.raw, index)
+    angle = round(math.degrees(math.atan2(matrix.b * size, matrix.a * size))) % 360
+    if abs(angle - (square := round(angle / 90) * 90)) <= 5:  # the text layer of a scan follows its skew
+        angle = square % 360
+    size = abs(size) * math.hypot(matrix.c, matrix.d)
+    if size < 2:  # a Type 3 font has units of its own
+        _, bottom, _, top = layer.get_charbox(index, loose=True)
+        size = max(1.4 * (top - bottom), 2)
+    ink = math.prod(_ink(pdfium.FPDFText_GetTextObject(layer.raw, index))) * opacity
+    font = name.value.decode(errors="replace")
+    return Style(size, angle, font, bool(flags.value & 1 or _FIXED_WIDTH_FONT.search(font)), ink < _PALE)
+
+
+def read_rules(page: pypdfium2.PdfPage, frame: Frame) -> tuple[list[Rule], list[Rule]]:
+    """The page's horizontal and vertical lines, be they stroked or drawn as thin filled rectangles."""
+    horizontals, verticals = [], []
+    fill, stroke = ctypes.c_int(), ctypes.c_int()
+    for path in page.get_objects([pdfium.FPDF_PAGEOBJ_PATH]):
+        pdfium.FPDFPath_GetDrawMode(path.raw, fill, stroke)
+        for outline in _outlines(path, frame):
+            for points in pairwise(outline) if stroke.value else [outline]:
+                xs, ys = zip(*points, strict=True)
+                across, down = max(xs) - min(xs), max(ys) - min(ys)
+                if down <= _THICKEST_RULE < across:
+                    horizontals.append(Rule((min(ys) + max(ys)) / 2, min(xs), max(xs)))
+                elif across <= _THICKEST_RULE < down:
+                    verticals.append(Rule((min(xs) + max(xs)) / 2, min(ys), max(ys)))
+    return _joined(horizontals), _joined(verticals)
+
+
+def _outlines(path: pypdfium2.PdfObject, frame: Frame) -> list[list[tuple[float, float]]]:
+    matrix = path.get_matrix()
+    for form in _forms_around(path):
+        matrix = matrix.multiply(form.get_matrix())
+    outlines: list[list[tuple[float, float]]] = []
+    x, y = ctypes.c_float(), ctypes.c_float()
+    for index in range(pdfium.FPDFPath_CountSegments(path.raw)):
+        segment = pdfium.FPDFPath_GetPathSegment(path.raw, index)
+        pdfium.FPDFPathSegment_GetPoint(segment, x, y)
+        if not outlines or pdfium.FPDFPathSegment_GetType(segment) != pdfium.FPDF_SEGMENT_LINETO:
+            outlines.append([])
+        outlines[-1].append(frame.place(*matrix.on_point(x.value, y.value)))
+    return outlines
+
+
+def _joined(pieces: list[Rule]) -> list[Rule]:
+    """A table's rule is often drawn cell by cell, or double."""
+    lines: list[list[Rule]] = []
+    for piece in sorted(pieces):
+        if not lines or piece.at - lines[-1][0].at > _THICKEST_RULE:
+            lines.append([])
+        lines[-1].append(piece)
+    rules: list[Rule] = []
+    for line in lines:
+        for _, start, end in sorted(line, key=lambda piece: piece.start):
+            if rules and rules[-1].at == line[0].at and start - rules[-1].end <= _THICKEST_RULE:
+                rules[-1] = rules[-1]._replace(end=max(end, rules[-1].end))
+            else:
+                rules.append(Rule(line[0].at, start, end))
+    return rules
