@@ -49,6 +49,7 @@ class Page(NamedTuple):
     horizontals: Sequence[Rule] = ()
     verticals: Sequence[Rule] = ()
     turned: Sequence[Box] = ()  # text at an angle to the rest, each box measured along its own direction
+    angle: int = 0  # by which a PDF's page was turned clockwise, to make its text level
 
 
 Row = list[Box]  # boxes at one height, from left to right

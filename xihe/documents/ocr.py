@@ -18,17 +18,18 @@ from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.pages import join_pages
 
 WORKING_PIXELS = 3_000_000  # about 180 dpi on A4. More is slower and no more exact.
-_UPRIGHT, _LEGIBLE = 0.85, 0.6  # an engine's confidence, averaged over the characters
+_CERTAIN, _UPRIGHT, _LEGIBLE = 0.9, 0.85, 0.6  # an engine's confidence, averaged over the characters
 _EM = 0.75  # the size of type, as a share of the thickness of the line that an engine finds
 
 Engine = Callable[[Image.Image], Iterable[tuple[Any, str, float]]]  # four corners, text and confidence for each line
 
 
-def _rapidocr() -> Engine:
+@cache
+def _rapidocr_reader() -> Any:
     import onnxruntime  # noqa: F401  # rapidocr does not require it, and would report its absence less plainly
     from rapidocr import RapidOCR
 
-    reader = RapidOCR(
+    return RapidOCR(
         params={
             "Global.log_level": "critical",
             "Global.use_cls": False,  # it turns some upright lines over; `recognize` turns whole pages instead
@@ -37,8 +38,11 @@ def _rapidocr() -> Engine:
         }
     )
 
+
+def _rapidocr() -> Engine:
     def read(image: Image.Image) -> Iterable[tuple[Any, str, float]]:
-        found: Any = reader(image, text_score=0)  # doubtful lines too: they show that a page is the wrong way up
+        # Doubtful lines too: they show that a page is the wrong way up.
+        found = _rapidocr_reader()(image, use_det=True, text_score=0)
         return zip(found.boxes, found.txts, found.scores, strict=True) if getattr(found, "txts", None) else []
 
     return read
@@ -57,6 +61,12 @@ def _easyocr() -> Engine:
 @cache
 def _engine(name: str) -> Engine:
     return {"rapidocr": _rapidocr, "easyocr": _easyocr}[name]()
+
+
+def recognize_line(image: Image.Image) -> str:
+    """The text of a picture of one line. Empty if there is any doubt about it."""
+    found = _rapidocr_reader()(image, use_det=False)
+    return found.txts[0] if found.txts and found.scores[0] > _CERTAIN else ""
 
 
 def recognize(image: Image.Image, engine: str, scale: float = 1) -> Page:

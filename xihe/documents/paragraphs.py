@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 
 from xihe.data.characters import width
-from xihe.documents.boxes import Box
+from xihe.documents.boxes import Box, usual_size
 from xihe.documents.chunking import SENTENCE_END
 from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, up_to_next, vocabulary
 
@@ -22,12 +22,13 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
     """`lines` are a document's, in reading order. A footnote inside a sentence is put after its paragraph."""
     lines = list(_with_code_indented(lines))
     words = vocabulary("\n".join(line.text for line in lines))
+    body_size = usual_size(lines)
     joined: set[int] = set()
     for first, line in enumerate(lines):
         if first in joined:
             continue
         at, pieces = first, [line.text]
-        while line.kind == "prose" and (after := _continuation(lines, at, is_first=at == first)):
+        while line.kind == "prose" and (after := _continuation(lines, at, body_size, is_first=at == first)):
             if after in joined:
                 break
             following = lines[after].text.lstrip()
@@ -53,18 +54,19 @@ def _with_code_indented(lines: list[Box]) -> Iterator[Box]:
             text = ""
 
 
-def _continuation(lines: list[Box], at: int, is_first: bool) -> int | None:
+def _continuation(lines: list[Box], at: int, body_size: float, is_first: bool) -> int | None:
     """The line on which the paragraph of lines[at] goes on."""
     line, has_turned = lines[at], False
     for index in range(at + 1, min(at + _LONGEST_ASIDE, len(lines))):
         after = lines[index]
         has_turned |= after.top < lines[index - 1].top  # to another column or page
-        if not (after.kind == "table" or after.size < 0.88 * line.size or (has_turned and _CAPTION.match(after.text))):
+        is_small = after.size < 0.88 * min(line.size, body_size)
+        if not (after.kind == "table" or is_small or (has_turned and _CAPTION.match(after.text))):
             break
     else:
         return None
     text = after.text.lstrip()
-    if after.size > 1.12 * line.size or ITEM.match(text) or text.startswith("^") or DOT_LEADER.search(line.text):
+    if abs(after.size / line.size - 1) > 0.12 or ITEM.match(text) or text.startswith("^") or DOT_LEADER.search(line.text):
         return None
     if " | " in line.text or " | " in text or (after.kind == "code" and (has_turned or "\n" in text)):
         return None

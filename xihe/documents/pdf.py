@@ -10,6 +10,7 @@ import pypdfium2
 from pypdf.errors import LimitReachedError
 
 from xihe.documents.boxes import Page
+from xihe.documents.font_check import has_wrong_font
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.ocr import WORKING_PIXELS, recognize
 from xihe.documents.pages import join_pages
@@ -26,12 +27,14 @@ def read_pdf(path: Path, engine: str, note: Callable[[str], None]) -> str:
             raise Unreadable("it is encrypted. Save a copy without the password") from None
         raise
     pages = []
+    wrong_fonts: dict[str, bool] = {}
     with closing(document):
         _require_small_streams(path)
         for index in range(len(document)):
             try:
                 with closing(document[index]) as page:
-                    layer = read_layer(page)
+                    if (layer := read_layer(page)) and has_wrong_font(layer, page, wrong_fonts):
+                        layer = None
                     pages.append(_layer_or_ocr(layer, page, engine))
                 if layer is None:
                     note(f"page {index + 1} has garbled text, and was read by OCR")

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from math import inf
 from statistics import median
 from typing import NamedTuple
 
 from xihe.data.characters import width
 from xihe.documents.boxes import Box, Row, Rule, drawn_together, flatten, gap_between, is_code, line_of, rows_of
-from xihe.documents.reflow import DOT_LEADER
-from xihe.documents.tables import columns_of, unruled_table
+from xihe.documents.reflow import DOT_LEADER, FINISHED
+from xihe.documents.tables import columns_of, unruled_tables
 
 _NARROWEST_GUTTER = 0.6  # in ems
 _NARROWEST_PROSE = 16  # in Latin letters
@@ -102,7 +103,7 @@ def _block(rows: list[Row], gutter: Gutter, horizontals: Sequence[Rule]) -> tupl
         if left and right:
             return start, end, [*lines_in_order(left, horizontals), *lines_in_order(right, horizontals)]
     if span := _table_rows(rows, gutter):
-        return *span, list(unruled_table(rows[span[0] : span[1]], horizontals))
+        return *span, list(unruled_tables(rows[span[0] : span[1]], horizontals))
     return None
 
 
@@ -115,18 +116,27 @@ def _column_rows(rows: list[Row], gutter: Gutter) -> Iterator[tuple[int, int]]:
     """The rows that are columns, if any are. Each gutter of three columns comes to this in turn."""
     start, end = gutter.start, gutter.end
     groups = drawn_together(rows[start:end])
-    if len(tallest := max(groups, key=len)) > _TALLEST_ROW:
-        start += sum(map(len, groups[: groups.index(tallest)]))
-        sides = _sides(tallest, gutter)
-        if any(map(_is_prose, sides)) or sum(_is_parted(row, gutter) for row in tallest) < 0.9 * len(tallest):
-            yield start, start + len(tallest)
-    elif sum(len(group) > 1 for group in groups) < 2 and all(map(_is_prose, _sides(rows[start:end], gutter))):
-        lines = min(len(rows_of(side)) for side in _sides(rows[start:end], gutter))
-        if len(tallest) == 1 and _is_river(rows, gutter, lines):
-            return
+    several = [(at, group) for at, group in zip(accumulate(map(len, groups), initial=start), groups, strict=False) if len(group) > 1]
+    for at, group in several:
+        if _was_drawn_as_columns(group, gutter, is_alone=len(several) == 1):
+            yield at, at + len(group)
+    sides = _sides(rows[start:end], gutter)
+    if len(several) < 2 and all(map(_is_prose, sides)) and not _is_river(rows, gutter, min(len(rows_of(side)) for side in sides)):
         last = rows[end - 1]
         is_heading = end < len(rows) and len(last) == 1 and gap_between(rows[end - 2], last) > last[0].size
         yield start, end - is_heading  # of the full-width text below, and too short to cross the gutter
+
+
+def _was_drawn_as_columns(rows: list[Row], gutter: Gutter, is_alone: bool) -> bool:
+    """`rows` were drawn one side after the other, as columns are, but so are the cells of a table's row."""
+    left, right = _sides(rows, gutter)
+    if len(rows) > _TALLEST_ROW:
+        is_grid = sum(_is_parted(row, gutter) for row in rows) >= 0.9 * len(rows)
+        return _is_prose(left) or _is_prose(right) or not is_grid
+    if not (_is_prose(left) and _is_prose(right)):
+        return False
+    last = rows_of(left)[-1][-1]
+    return is_alone or (len(rows) > 2 and gutter.left - last.right < 2 * last.size and not FINISHED.search(last.text))
 
 
 def _is_river(rows: list[Row], gutter: Gutter, lines: int) -> bool:
@@ -146,7 +156,7 @@ def _is_prose(boxes: list[Box]) -> bool:
     left, right = min(line.left for line in lines), max(line.right for line in lines)
     running_on = sum(
         line.right - left > 0.7 * (right - left) and not re.search("[.。]$", line.text) and not after.text[0].isupper()
-        for line, after in zip(lines, lines[1:], strict=False)
+        for line, after in pairwise(lines)
     )
     has_sentences = any(re.search(r"[a-z][.,](?: |$)|[，。]", line.text) for line in lines)
     return has_sentences and running_on > 0.4 * (len(lines) - 1)

@@ -70,7 +70,9 @@ def up_to_next(line: str, following: str, words: set[str]) -> str:
         return line if f"{first}-{second}" in words or (len(first) > 3 and {first, second} <= words) else line[:-1]
     if re.search(r"://\S*/-$", line):  # an address that was hyphenated
         return line[:-1]
-    return line if re.search(r"\S[-/—]$|/www\.$", line) or following[0] == "—" else line + space_between(line, following)
+    return (
+        line if re.search(r"\S[-/—]$|/www\.$", line) or following[0] == "—" else line + space_between(line, following)
+    )
 
 
 def space_between(before: str, after: str) -> str:

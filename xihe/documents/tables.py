@@ -107,7 +107,19 @@ def columns_of(boxes: list[Box]) -> list[tuple[float, float]]:
     return columns
 
 
-def unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box]:
+def unruled_tables(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box]:
+    """A line across the first column is a subheading, or else parts two tables whose columns do not agree."""
+    groups, start = drawn_together(rows), 0
+    for at, group in enumerate(groups):
+        if at > start and len(columns_of(flatten(group))) == 1:
+            above, below = (flatten(row for part in parts for row in part) for parts in (groups[start:at], groups[at + 1 :]))
+            if below and group[0][0].left < columns_of(above)[0][1] and len(columns_of(above + below)) < max(len(columns_of(above)), len(columns_of(below))):
+                yield from _unruled_table(rows_of(above), horizontals)
+                start = at
+    yield from _unruled_table([row for group in groups[start:] for row in group], horizontals)
+
+
+def _unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box]:
     """The columns are those of the fullest lines, since a heading may span several."""
     counts = [len(columns_of(row)) for row in rows]
     columns = max(

@@ -22,6 +22,7 @@ _RADICALS = str.maketrans(
     "母民虎西见角贝车長镸长门青韦页风飞食马骨鬼鱼鸟卤麦黄黾斉齐歯齿竜龙龜亀龟户",
 )
 _ACCENTS = dict(zip("´`¨ˆ˜˚ˇ¯˘", "\u0301\u0300\u0308\u0302\u0303\u030a\u030c\u0304\u0306", strict=True))
+_CHEMICAL_SUBSCRIPT = re.compile(r"([A-Z][a-z]?|\))_(\d+)(?!\^)")  # H2O and Ca(OH)2, as everyone types them
 _BOX_GAP, _CODE_GAP = 0.6, 0.8  # in ems. One space of a fixed-width font is 0.6.
 
 
@@ -58,7 +59,7 @@ def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     if all(box.kind == "code" for box in boxes) and _is_typewritten(text):
         boxes = [box._replace(kind="prose") for box in boxes]
     turned = list(_boxes([char for char in chars if char.style.angle != upright], [], []))
-    return Page(boxes, frame.height, horizontals, verticals, turned)
+    return Page(boxes, frame.height, horizontals, verticals, turned, upright)
 
 
 def _is_typewritten(text: str) -> bool:
@@ -88,6 +89,10 @@ def _char(glyph: Glyph, frame: Frame) -> Char:
     return Char(glyph.text, left, right, baseline, glyph.separator, glyph.style)
 
 
+def _is_within(char: Char, rule: Rule) -> bool:
+    return rule.start < (char.left + char.right) / 2 < rule.end
+
+
 def _with_fractions(chars: list[Char], horizontals: list[Rule]) -> list[Char]:
     """Write as a/b what stands centred over and under a short rule, beside other text."""
 
@@ -95,8 +100,7 @@ def _with_fractions(chars: list[Char], horizontals: list[Rule]) -> list[Char]:
         at = start
         while 0 <= at < len(chars):
             char = chars[at]
-            is_within = bar.start < (char.left + char.right) / 2 < bar.end
-            if not (is_within and 0 < step * (char.baseline - bar.at) < 1.6 * chars[start].style.size):
+            if not (_is_within(char, bar) and 0 < step * (char.baseline - bar.at) < 1.6 * chars[start].style.size):
                 break
             at += step
         found = chars[start:at] if step > 0 else chars[at + 1 : start + 1]
@@ -115,7 +119,10 @@ def _with_fractions(chars: list[Char], horizontals: list[Rule]) -> list[Char]:
                 if 0 < char.baseline - bar.at < char.style.size / 2
                 and max(bar.start - char.right, char.left - bar.end) < char.style.size
             ]
-            if beside and bar.end - bar.start < max(p[-1].right - p[0].left for p in (over, under)) + over[0].style.size:
+            if (
+                beside
+                and bar.end - bar.start < max(p[-1].right - p[0].left for p in (over, under)) + over[0].style.size
+            ):
                 parts = (_box(part, 0, []).text for part in (over, under))
                 text = "/".join(part if re.fullmatch(r"[\d.]+|\w", part) else f"({part})" for part in parts)
                 chars[start:end] = [beside[0]._replace(text=f" {text} ", left=bar.start, right=bar.end)]
@@ -166,13 +173,15 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
     def mark(char: Char) -> str:
         if char.style.size < 0.9 * size and abs(rise := main.baseline - char.baseline) > size / 10:
             return "^" if rise > size / 5 else "_" if rise < 0 else ""
-        return "~~" if any(start < (char.left + char.right) / 2 < end for _, start, end in strikes) else ""
+        is_fraction = char.text.startswith(" ")  # whose own bar is such a rule
+        return "~~" if not is_fraction and any(_is_within(char, rule) for rule in strikes) else ""
 
     text, last_mark = "", ""
     for marked, pairs in groupby(zip(run, _spelled(run, size), strict=True), key=lambda pair: mark(pair[0])):
         part = _with_mark("".join(letters for _, letters in pairs), marked)
         text += " " * (last_mark == "^" and part[:1].isalnum()) + part
         last_mark = marked
+    text = _CHEMICAL_SUBSCRIPT.sub(r"\1\2", text) if "_" in map(mark, run) else text
     text = unicodedata.normalize("NFC", clean(re.sub(" +", " ", text).translate(_RADICALS)))
     latin = [char for char in run if char.text.isascii()]
     is_code = bool(latin) and all(char.style.fixed_width for char in latin)
@@ -191,7 +200,7 @@ def _spelled(run: list[Char], size: float) -> list[str]:
             letters[-1:] = letters[-1][:-1], char.text + _ACCENTS[before.text]  # TeX draws an accent, then its letter
         elif _CHINESE.match(before.text) and _CHINESE.match(char.text):
             letters.append(" " * (gap > 0.45) + char.text)
-        elif before.style.size != char.style.size or char.separator == "\r\n":
+        elif abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n":
             letters.append(" " * (gap > 0.15) + char.text)
         else:
             letters.append(" " * bool(char.separator) + char.text)
