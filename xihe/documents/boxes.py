@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from xihe.data.characters import WIDE, width
@@ -101,6 +101,7 @@ def enclosing(boxes: Sequence[Box], text: str, kind: Literal["prose", "code", "t
 
 def is_code(row: Row) -> bool:
     """Chinese has no fixed-width font to tell by, so it counts only in a comment, a string or a command."""
+    row = row[:1] + list(takewhile(lambda box: not box.text.startswith(("#", "//")), row[1:]))  # a comment in any font
     start = re.split(f"[{WIDE}]", text := " ".join(box.text for box in row))[0]
     fixed_width = all(box.kind == "code" or not re.search("[A-Za-z]", box.text) for box in row)
     return fixed_width and row[0].kind == "code" and (start == text or bool(re.search("""[#$="']|/[/*]|-- """, start)))
@@ -108,14 +109,14 @@ def is_code(row: Row) -> bool:
 
 def line_of(row: Row) -> Box:
     """Code keeps the width of its gaps. In other text a wide gap parts two fields."""
-    code, text = is_code(row), row[0].text
+    code, text, has_fields = is_code(row), row[0].text, row[0].kind == "table"
     for before, box in pairwise(row):
         gap = box.left - before.right
         if code:
             text += " " * round(gap / row[0].column_width)
         elif gap > 3 * box.size and len(text) > 1:
-            text += " | "
+            text, has_fields = text + " | ", True
         elif gap > 0.15 * box.size:
             text += " " if gap > 0.6 * box.size else space_between(before.text, box.text)
         text += box.text
-    return enclosing(row, text, "table" if row[0].kind == "table" else "code" if code else "prose")
+    return enclosing(row, text, "table" if has_fields else "code" if code else "prose")

@@ -16,6 +16,7 @@ from xihe.documents.boxes import Rule
 
 _FIXED_WIDTH_FONT = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|monaco|typewriter|(?<!uni)code|(?:cm|sf|tx)tt")
 _THICKEST_RULE = 3  # in points
+_MOST_RULES = 4000  # on a page. More are a drawing, not tables.
 _PALE = 0.42  # of the ink that black takes
 
 
@@ -159,7 +160,8 @@ def read_rules(page: pypdfium2.PdfPage, frame: Frame) -> tuple[list[Rule], list[
                     horizontals.append(Rule((min(ys) + max(ys)) / 2, min(xs), max(xs)))
                 elif across <= _THICKEST_RULE < down:
                     verticals.append(Rule((min(xs) + max(xs)) / 2, min(ys), max(ys)))
-    return _joined(horizontals), _joined(verticals)
+    horizontals, verticals = _joined(horizontals), _joined(verticals)
+    return (horizontals, verticals) if len(horizontals) + len(verticals) < _MOST_RULES else ([], [])
 
 
 def _outlines(path: pypdfium2.PdfObject, frame: Frame) -> list[list[tuple[float, float]]]:

@@ -19,6 +19,7 @@ from xihe.documents.pages import join_pages
 
 WORKING_PIXELS = 3_000_000  # about 180 dpi on A4. More is slower and no more exact.
 _CERTAIN, _UPRIGHT, _LEGIBLE = 0.9, 0.85, 0.6  # an engine's confidence, averaged over the characters
+_SLANTED = math.radians(15)  # more than a scan is skewed, and less than a watermark
 _EM = 0.75  # the size of type, as a share of the thickness of the line that an engine finds
 
 Engine = Callable[[Image.Image], Iterable[tuple[Any, str, float]]]  # four corners, text and confidence for each line
@@ -118,8 +119,9 @@ def _page(lines: list[_Line], height: float) -> Page:
     """Straighten a skewed scan, and give lines of about the usual thickness one size."""
     if not lines:
         return Page()
-    skew = median(line.angle for line in lines for _ in line.text)
-    usual = median(line.thickness for line in lines for _ in line.text)
+    body = [line for line in lines if abs(line.angle) < _SLANTED and len(line.text) > 2] or lines
+    skew = median(line.angle for line in body for _ in line.text)
+    usual = median(line.thickness for line in body for _ in line.text)
     straighten = np.array([[math.cos(skew), -math.sin(skew)], [math.sin(skew), math.cos(skew)]])
     level, turned = [], []
     for line in lines:
@@ -127,7 +129,7 @@ def _page(lines: list[_Line], height: float) -> Page:
         size = _EM * (usual if 0.65 < line.thickness / usual < 1.5 else line.thickness)
         half = max(line.length - size / 3, line.length / 2) / 2  # an engine leaves room around the letters
         box = Box(x - half, y - size / 2, x + half, y + size / 2, line.text, size)
-        is_turned = abs(line.angle - skew) > math.radians(15) and len(line.text) > 2
+        is_turned = abs(line.angle - skew) > _SLANTED and len(line.text) > 2
         (turned if is_turned else level).append(box)
     return Page(level, height, turned=turned)
 

@@ -35,7 +35,7 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
             pieces[-1:] = up_to_next(pieces[-1], following, words), following
             joined.add(at := after)
         text = "".join(pieces)
-        yield close_gaps(DOT_LEADER.sub(" | ", text)) if line.kind == "prose" else text
+        yield text if line.kind == "code" else close_gaps(DOT_LEADER.sub(" | ", text))
 
 
 def _with_code_indented(lines: list[Box]) -> Iterator[Box]:
@@ -66,9 +66,14 @@ def _continuation(lines: list[Box], at: int, body_size: float, is_first: bool) -
     else:
         return None
     text = after.text.lstrip()
-    if abs(after.size / line.size - 1) > 0.12 or ITEM.match(text) or text.startswith("^") or DOT_LEADER.search(line.text):
+    if (
+        abs(after.size / line.size - 1) > 0.12
+        or ITEM.match(text)
+        or text.startswith("^")
+        or DOT_LEADER.search(line.text)
+    ):
         return None
-    if " | " in line.text or " | " in text or (after.kind == "code" and (has_turned or "\n" in text)):
+    if after.kind == "code" and (has_turned or "\n" in text):
         return None
     near = [other for other in lines[max(at - 4, 0) : at + 5] if other.left < line.right and line.left < other.right]
     if not has_turned and (index > at + 1 or _is_set_off(line, after, near)):
@@ -77,7 +82,7 @@ def _continuation(lines: list[Box], at: int, body_size: float, is_first: bool) -
         return None
 
     # The column's right edge is where the nearby lines end. One may overshoot it, with an address that cannot break.
-    ends = sorted(other.right for other in near if other.kind == "prose") or [line.right]
+    ends = sorted(other.right for other in near if other.kind == "prose" and other.size < 1.12 * line.size) or [0]
     is_justified = sum(abs(end - line.right) < line.size / 4 for end in ends) > 2
     next_word = re.match(r"[!-~]*", text)[0]  # type: ignore[index]  # the pattern matches everywhere
     room = 0 if is_justified else ends[-1] - line.right - (len(next_word) + 1) * after.column_width
@@ -86,7 +91,8 @@ def _continuation(lines: list[Box], at: int, body_size: float, is_first: bool) -
         is_full = room < line.size / 2 and (not is_first or (is_justified and width(line.text) >= 40))
         is_break = has_turned or is_indented or after.kind == "code" or line.text[-1] in ":："
         return index if is_full and not is_break else None
-    if room > max(2 * line.size, 0.15 * (ends[-1] - line.left)) or width(line.text + next_word) < _NARROWEST_COLUMN:
+    share = 0.25 if text[0].islower() else 0.15  # of the column, that may be left empty
+    if room > max(2 * line.size, share * (ends[-1] - line.left)) or width(line.text + next_word) < _NARROWEST_COLUMN:
         return None
     if width(line.text) >= _SURELY_PROSE:
         return index

@@ -1,6 +1,7 @@
 """Put a page's boxes into lines, in reading order: down each column of prose, and across the rows of a table."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import inf
@@ -116,12 +117,25 @@ def _column_rows(rows: list[Row], gutter: Gutter) -> Iterator[tuple[int, int]]:
     """The rows that are columns, if any are. Each gutter of three columns comes to this in turn."""
     start, end = gutter.start, gutter.end
     groups = drawn_together(rows[start:end])
-    several = [(at, group) for at, group in zip(accumulate(map(len, groups), initial=start), groups, strict=False) if len(group) > 1]
+    several = [
+        (at, group)
+        for at, group in zip(accumulate(map(len, groups), initial=start), groups, strict=False)
+        if len(rows_of(_sides(group, gutter)[0])) > 1
+    ]
     for at, group in several:
         if _was_drawn_as_columns(group, gutter, is_alone=len(several) == 1):
-            yield at, at + len(group)
+            first, last = at, at + len(group)
+            while first > start and rows[first - 1][-1].left < gutter.right:  # the left column starts higher
+                first -= 1
+            while last < end and rows[last][0].left >= gutter.right:  # the right one ends lower
+                last += 1
+            yield first, last
     sides = _sides(rows[start:end], gutter)
-    if len(several) < 2 and all(map(_is_prose, sides)) and not _is_river(rows, gutter, min(len(rows_of(side)) for side in sides)):
+    if (
+        len(several) < 2
+        and all(map(_is_prose, sides))
+        and not _is_river(rows, gutter, min(len(rows_of(side)) for side in sides))
+    ):
         last = rows[end - 1]
         is_heading = end < len(rows) and len(last) == 1 and gap_between(rows[end - 2], last) > last[0].size
         yield start, end - is_heading  # of the full-width text below, and too short to cross the gutter
@@ -140,7 +154,11 @@ def _was_drawn_as_columns(rows: list[Row], gutter: Gutter, is_alone: bool) -> bo
 
 
 def _is_river(rows: list[Row], gutter: Gutter, lines: int) -> bool:
-    """The spaces of justified lines can line up too, but narrowly and not for long."""
+    """The spaces of justified lines can line up too, but narrowly, raggedly and not for long."""
+    parted = [row for row in rows[gutter.start : gutter.end] if _is_parted(row, gutter)]
+    starts = Counter(round(next(box.left for box in row if box.left >= gutter.right)) for row in parted)
+    if max(starts.values(), default=0) > 2:  # flush left
+        return False
     return lines < 5 and (gutter.right - gutter.left) / rows[gutter.start][0].size < (1.5 if lines < 3 else 1.1)
 
 
@@ -149,6 +167,12 @@ def _is_parted(row: Row, gutter: Gutter) -> bool:
 
 
 def _is_prose(boxes: list[Box]) -> bool:
+    """One column of it, or several."""
+    columns = ([box for box in boxes if left <= box.left <= right] for left, right in columns_of(boxes))
+    return _runs_on(boxes) or (bool(boxes) and all(map(_runs_on, columns)))
+
+
+def _runs_on(boxes: list[Box]) -> bool:
     """Do most lines fill the column, and run on into the next? The cells of a table each start afresh."""
     lines = [line_of(row) for row in rows_of(boxes)]
     if len(lines) < 2 or median(width(line.text) for line in lines) < _NARROWEST_PROSE:

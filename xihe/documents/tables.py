@@ -5,9 +5,10 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import median
 
 from xihe.documents.boxes import Box, Page, Row, Rule, drawn_together, enclosing, flatten, gap_between, line_of, rows_of
-from xihe.documents.reflow import close_gaps, space_between, table_row
+from xihe.documents.reflow import close_gaps, space_between
 
 _TOUCH = 3  # points by which two rules may miss each other
 _TALLEST_CELL = 30  # lines. A taller one is a frame around the page's text.
@@ -19,7 +20,8 @@ def with_ruled_tables(page: Page) -> list[Box]:
     for horizontals, verticals in _grids(page.horizontals, page.verticals):
         xs, ys = _edges(verticals, horizontals), _edges(horizontals, verticals)
         inside = {box for box in boxes if xs[0] < box.left + 1 < xs[-1] and ys[0] < box.middle < ys[-1]}
-        if len(xs) > 2 and (rows := _ruled_rows(inside, xs, ys, horizontals, verticals)):
+        is_table = len(xs) > 2 and len(xs) * len(ys) < 100 * len(inside)  # a chart's grid is nearly empty
+        if is_table and (rows := _ruled_rows(inside, xs, ys, horizontals, verticals)):
             boxes = [box for box in boxes if box not in inside] + rows
     return boxes
 
@@ -75,7 +77,7 @@ def _ruled_rows(
         if not any(cells[key] for key in keys if key[0] == row):
             continue
         parts = _unruled_parts([cells[key] for key in (keys if len(set(keys)) > 1 else keys[:1])])
-        text = "\n".join(table_row(map(_cell_text, part)) for part in parts)
+        text = "\n".join(_row_text(part) for part in parts)
         line = enclosing([box for key in keys if key[0] == row for box in cells[key]], text, "table")
         lines.append(line._replace(left=xs[0], top=top, right=xs[-1], bottom=bottom))
     return lines
@@ -86,6 +88,12 @@ def _unruled_parts(cells: list[list[Box]]) -> list[list[list[Box]]]:
     groups = [set(flatten(group)) for group in drawn_together(rows_of({box for cell in cells for box in cell}))]
     parts = [[[box for box in cell if box in group] for cell in cells] for group in groups]
     return parts if all(part[0] and len({cell[0] for cell in part if cell}) > 1 for part in parts) else [cells]
+
+
+def _row_text(cells: list[list[Box]]) -> str:
+    """Empty cells keep their place, so that values stay under their headings."""
+    last = max(at for at, cell in enumerate(cells) if cell)
+    return " | ".join(map(_cell_text, cells[: last + 1])).strip()
 
 
 def _cell_text(boxes: list[Box]) -> str:
@@ -112,8 +120,14 @@ def unruled_tables(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box
     groups, start = drawn_together(rows), 0
     for at, group in enumerate(groups):
         if at > start and len(columns_of(flatten(group))) == 1:
-            above, below = (flatten(row for part in parts for row in part) for parts in (groups[start:at], groups[at + 1 :]))
-            if below and group[0][0].left < columns_of(above)[0][1] and len(columns_of(above + below)) < max(len(columns_of(above)), len(columns_of(below))):
+            above, below = (
+                flatten(row for part in parts for row in part) for parts in (groups[start:at], groups[at + 1 :])
+            )
+            if (
+                below
+                and group[0][0].left < columns_of(above)[0][1]
+                and len(columns_of(above + below)) < max(len(columns_of(above)), len(columns_of(below)))
+            ):
                 yield from _unruled_table(rows_of(above), horizontals)
                 start = at
     yield from _unruled_table([row for group in groups[start:] for row in group], horizontals)
@@ -135,21 +149,29 @@ def _unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box
     groups = drawn_together(rows)
     if 2 * max(map(len, groups)) > len(rows) > 3 and counts.count(max(counts)) > 0.8 * len(rows):
         groups = [[row] for row in rows]  # it was drawn column by column
-    widest_gap = max((gap_between(above[-1], below[0]) for above, below in pairwise(groups)), default=0)
+    filled = [{column(box) for box in flatten(group)} for group in groups]
+    gaps = [gap_between(above[-1], below[0]) for above, below in pairwise(groups)]
+    between_rows = [gap for gap, pair in zip(gaps, pairwise(filled), strict=True) if min(map(len, pair)) > 1]
+    row_gap = median(between_rows) if between_rows else max(gaps, default=0)
 
-    def continues(above: Row, below: Row) -> bool:
-        """Is `below` the rest of cells that began above?"""
-        gap, box, filled = gap_between(above, below), below[0], {column(box) for box in below}
-        if any(above[0].middle < rule.at < box.middle and _spans(rule, box.left) for rule in horizontals):
+    def continues(at: int) -> bool:
+        """Is groups[at] the rest of cells that began above it?"""
+        above, box, gap = groups[at - 1][-1][0], groups[at][0][0], gaps[at - 1]
+        if any(above.middle < rule.at < box.middle and _spans(rule, box.left) for rule in horizontals):
             return False
-        if gap < 0 or len(filled) == len(columns) or gap > 0.7 * box.size:
-            return gap < 0
-        is_wrapped = box.text[0].islower() or not box.text.isascii() or gap < widest_gap - box.size / 4
-        return is_wrapped and (0 not in filled or (len(filled) == 1 and gap < widest_gap - box.size / 4))
+        is_partial = len(filled[at]) == 1 or (len(filled[at - 1]) == 1 and at > 1)  # the first line may be a caption
+        if gap < 0 or (gap < row_gap - box.size / 4 and is_partial):
+            return True
+        starts_afresh = box.text.isascii() and not box.text[0].islower()
+        return (
+            0 not in filled[at]
+            and gap < 0.7 * box.size
+            and (gap < row_gap - box.size / 4 or (len(filled[at]) == 1 and not starts_afresh))
+        )
 
     table = groups[:1]
-    for group in groups[1:]:
-        if continues(table[-1][-1], group[0]):
+    for at, group in enumerate(groups[1:], 1):
+        if continues(at):
             table[-1] = table[-1] + group
         else:
             table.append(group)
@@ -158,6 +180,6 @@ def _unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box
         for box in flatten(group):
             cells[column(box)].append(box)
         if any(cells[1:]):
-            yield enclosing(flatten(group), table_row(map(_cell_text, cells)), "table")
+            yield enclosing(flatten(group), _row_text(cells), "table")
         else:
             yield from map(line_of, group)

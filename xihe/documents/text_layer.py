@@ -167,7 +167,7 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
     strikes = [
         rule
         for rule in horizontals
-        if 0.2 < (main.baseline - rule.at) / size < 0.45 and left - size < rule.start < rule.end < right + size
+        if 0.2 < (main.baseline - rule.at) / size < 0.45 and left - size / 3 < rule.start < rule.end < right + size / 3
     ]
 
     def mark(char: Char) -> str:
