@@ -117,3 +117,23 @@ def test_prose_is_read_down_its_columns_and_a_table_across():
 def test_long_cells_are_not_columns():
     table = [(f"The valve number {n} sticks.", f"Clean it with brush {n}, twice.") for n in range(6)]
     assert in_order(grid(table)) == list(map(" | ".join, table))
+
+
+def test_a_body_that_reaches_the_pages_edge_is_not_margin():
+    """A browser prints close to the edge, and any line may come last on a page."""
+    full = [page("\n".join([body] * 48)) for body in BODIES[:2]]
+    short = [page(body, footer="Hazard: Flammable") for body in BODIES[2:]]
+    assert text_of(short).count("Hazard: Flammable") == 0
+    assert text_of(full + short).count("Hazard: Flammable") == 3
+
+
+def test_a_cell_keeps_its_hyphen_unless_the_word_is_known_without():
+    cells = [
+        ("Tool", "Its functions"),
+        ("apt", "Calls apt-"),
+        ("", "get, and other func-"),
+        ("", "tions"),
+        ("ls", "Lists"),
+    ]
+    boxes = [box._replace(top=box.top + 300, bottom=box.bottom + 300) for box in grid(cells) if box.text]
+    assert text_of([Page(boxes, 800)]) == "Tool | Its functions\napt | Calls apt-get, and other functions\nls | Lists"

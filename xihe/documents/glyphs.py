@@ -110,7 +110,7 @@ def _glyphs(layer: pypdfium2.PdfTextPage, opacities: dict[int, float]) -> Iterat
 
 def _without_overprint(glyphs: Iterator[tuple[int, Glyph]]) -> Iterator[Glyph]:
     """Text is printed over itself to look bold. The two letters of a ligature share a place too, and an object."""
-    seen = defaultdict(list)  # by character, and square of 8 points
+    seen: dict[tuple, list] = defaultdict(list)  # by character, and square of 8 points
     for owner, glyph in glyphs:
         x, y, near = *glyph.bounds[:2], min(glyph.style.size / 10, 4)
         earlier = seen[glyph.text, glyph.style.pale, x // 8, y // 8]

@@ -59,24 +59,42 @@ class _Margins:
         counting = _signatures(box.text, number) - {"".join(box.text.split())}
         return bool(_BARE_NUMBER.fullmatch(box.text)) and self._repeats(box, counting, number)
 
-    def _repeats(self, box: Box, keys: set[str], number: int) -> bool:
-        """Do nearby pages have the same at this height, and more of them than have their body there?"""
-        height, same, body = box.middle / self.pages[number].height, 0, 0
+    def _nearby(self, number: int) -> list[int]:
+        """Without blank pages, and copies of this one."""
         nearby = range(max(number - _REACH, 0), min(number + _REACH + 1, len(self.pages)))
-        others = [other for other in nearby if self.texts[other] and self.texts[other] != self.texts[number]]
-        for other in others:
+        return [other for other in nearby if self.texts[other] and self.texts[other] != self.texts[number]]
+
+    def _bodies_level_with(self, box: Box, number: int) -> int:
+        """How many nearby pages have their body at this height, which is then no margin."""
+        count = 0
+        for other in self._nearby(number):
             page, outer = self.pages[other], flatten(self.rows[other])
-            same += any(
-                abs(b.middle / page.height - height) < 0.02 and keys & _signatures(b.text, other) for b in outer
+            height = box.middle / self.pages[number].height * page.height
+            count += any(abs(b.middle - height) < b.size and b not in outer for b in page.boxes)
+        return count
+
+    def _repeats(self, box: Box, keys: set[str], number: int) -> bool:
+        height, others = box.middle / self.pages[number].height, self._nearby(number)
+        count = sum(
+            any(
+                abs(b.middle / self.pages[other].height - height) < 0.02 and keys & _signatures(b.text, other)
+                for b in flatten(self.rows[other])
             )
-            body += any(b.top < height * page.height < b.bottom and b not in outer for b in page.boxes)
-        return same > body and (same > 1 or len(others) < 3 or len(self.pages) <= 2 * _REACH)
+            for other in others
+        )
+        is_enough = count > 1 or len(others) < 3 or len(self.pages) <= 2 * _REACH
+        return is_enough and count > self._bodies_level_with(box, number)
 
     def _quotes_a_heading(self, box: Box, number: int) -> bool:
         """A header that names the section changes too often to repeat. Nothing is lost with it."""
-        name = _letters(box.text)
-        earlier = self.headings[max(number - _LONGEST_CHAPTER, 0) : number + 1]
-        return box.size < 1.05 * self.body_size and len(name) > 1 and any(name in headings for headings in earlier)
+        if (
+            box.size > 1.05 * self.body_size
+            or re.search("[a-z][.]$|。$", box.text)
+            or self._bodies_level_with(box, number)
+        ):
+            return False
+        name, earlier = _letters(box.text), self.headings[max(number - _LONGEST_CHAPTER, 0) : number + 1]
+        return len(name) > 1 and any(name in headings for headings in earlier)
 
 
 def _letters(text: str) -> str:
@@ -97,7 +115,7 @@ def _signatures(text: str, page: int) -> set[str]:
 
 
 def _outer_rows(page: Page) -> list[Row]:
-    """The rows near the top and the bottom that white space sets off from the body."""
+    """The rows near the top and the bottom that white space or small print sets off from the body."""
     rows = rows_of(page.boxes)
     gaps = [gap_between(above, below) for above, below in pairwise(rows)]
     usual_gap = max(sorted(gaps)[len(gaps) // 4], 0) if len(gaps) > 2 else 0
@@ -107,7 +125,12 @@ def _outer_rows(page: Page) -> list[Row]:
         for count, (row, gap) in enumerate(zip(inward[:_DEPTH], [*gaps_inward, page.height], strict=False), 1):
             if _from_edge(row[0], page) > (_MARGIN if row[0].kind == "table" else _NUMBER_MARGIN):
                 break
-            if gap > usual_gap + row[0].size / 3 or any(_PAGE_LABEL.fullmatch(box.text) for box in row):
+            is_small_print = count == 1 < len(rows) and row[0].size < 0.8 * usual_size(page.boxes)
+            if (
+                gap > usual_gap + row[0].size / 3
+                or is_small_print
+                or any(_PAGE_LABEL.fullmatch(box.text) for box in row)
+            ):
                 depth = count
         outer += inward[:depth]
     return outer

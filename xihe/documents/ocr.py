@@ -123,7 +123,8 @@ def _page(lines: list[_Line], height: float) -> Page:
     skew = median(line.angle for line in body for _ in line.text)
     usual = median(line.thickness for line in body for _ in line.text)
     straighten = np.array([[math.cos(skew), -math.sin(skew)], [math.sin(skew), math.cos(skew)]])
-    level, turned = [], []
+    level: list[Box] = []
+    turned: list[Box] = []
     for line in lines:
         x, y = line.corners.mean(axis=0) @ straighten
         size = _EM * (usual if 0.65 < line.thickness / usual < 1.5 else line.thickness)

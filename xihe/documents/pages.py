@@ -38,8 +38,8 @@ def _without_watermarks(pages: Sequence[Page], note: Callable[[str], None]) -> l
         body = [box for box in page.boxes if not stands_out(box)]
         marks.update(box.text for box in page.boxes if stands_out(box) and any(_covers(box, other) for other in body))
         for box in page.turned:
-            has_words = re.search(r"[^\W\d]", box.text)  # the numbers on a chart's axis repeat too
-            if box.pale or (has_words and (box.size > 1.5 * size > 0 or turned[box.text] > 2)):
+            has_words = re.search(r"[^\W\d]{2}|.{8}", box.text)  # the numbers on a chart's axis repeat too
+            if has_words and (box.pale or box.size > 1.5 * size > 0 or turned[box.text] > 2):
                 marks.add(box.text)
     if shown := sorted(marks, key=lambda text: (-len(text), text)):
         note(f"left out as a watermark: {', '.join(shown[:5])}{' and others' * (len(shown) > 5)}")

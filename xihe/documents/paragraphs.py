@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from xihe.data.characters import width
 from xihe.documents.boxes import Box, usual_size
 from xihe.documents.chunking import SENTENCE_END
-from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, up_to_next, vocabulary
+from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, mend_words, up_to_next, vocabulary
 
 _NARROWEST_COLUMN = 16  # in Latin letters
 _SURELY_PROSE = 60  # a full line this long was wrapped, even with no punctuation near it
@@ -34,7 +34,7 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
             following = lines[after].text.lstrip()
             pieces[-1:] = up_to_next(pieces[-1], following, words), following
             joined.add(at := after)
-        text = "".join(pieces)
+        text = mend_words("".join(pieces), words)
         yield text if line.kind == "code" else close_gaps(DOT_LEADER.sub(" | ", text))
 
 

@@ -136,8 +136,8 @@ def _column_rows(rows: list[Row], gutter: Gutter) -> Iterator[tuple[int, int]]:
         and all(map(_is_prose, sides))
         and not _is_river(rows, gutter, min(len(rows_of(side)) for side in sides))
     ):
-        last = rows[end - 1]
-        is_heading = end < len(rows) and len(last) == 1 and gap_between(rows[end - 2], last) > last[0].size
+        bottom = rows[end - 1]
+        is_heading = end < len(rows) and len(bottom) == 1 and gap_between(rows[end - 2], bottom) > bottom[0].size
         yield start, end - is_heading  # of the full-width text below, and too short to cross the gutter
 
 

@@ -19,6 +19,8 @@ ITEM = re.compile(
     r"|[一二三四五六七八九十]+、|第.{1,5}[章节条]\s|[问答QA][:：]|\[\d+\] "
 )
 DOT_LEADER = re.compile(r" ?(?:\. ?){7,}(?:\| )?| ?[…·]{4,} ?(?=\d+$)")  # in a table of contents
+SOFT_HYPHEN = "\xad"  # marks a hyphen at the end of a cell's line, until the whole text can tell whose it is
+_BROKEN_WORD = re.compile(f"(?<![A-Za-z])([A-Za-z]+){SOFT_HYPHEN}([a-z]*)")
 _NOT_PROSE = re.compile(r"^(?:#|\$[ $]|:\w+:|    |```|~~~)|\t| \| |^\||\S {3,}\S|(?:\. ?){5}|[-=_*]{4}")
 _NUMBER_CELL = re.compile(r"(?<!\S)[-+$¥]?\d[\d.,]*(?<![.,])%?(?!\S)")
 _TOUCHES_CHINESE = re.compile(f"[{WIDE}]")
@@ -59,7 +61,13 @@ def _is_row(line: str) -> bool:
 
 
 def vocabulary(text: str) -> set[str]:
-    return set(re.findall(r"[a-z]+(?:-[a-z]+)*", re.sub(r"-\n", "", text.lower())))
+    return set(re.findall(r"[a-z]+(?:-[a-z]+)*", re.sub(r"-\n", "", _BROKEN_WORD.sub("", text).lower())))
+
+
+def mend_words(text: str, words: set[str]) -> str:
+    """Cells are full of names such as apt-get, so a hyphen goes only if the text has the word without it."""
+    text = _BROKEN_WORD.sub(lambda found: word if (word := found[1] + found[2]).lower() in words else found[0], text)
+    return text.replace(SOFT_HYPHEN, "-")
 
 
 def up_to_next(line: str, following: str, words: set[str]) -> str:

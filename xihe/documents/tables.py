@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 
 from xihe.documents.boxes import Box, Page, Row, Rule, drawn_together, enclosing, flatten, gap_between, line_of, rows_of
-from xihe.documents.reflow import close_gaps, space_between
+from xihe.documents.reflow import SOFT_HYPHEN, close_gaps, space_between
 
 _TOUCH = 3  # points by which two rules may miss each other
 _TALLEST_CELL = 30  # lines. A taller one is a frame around the page's text.
@@ -100,6 +100,9 @@ def _cell_text(boxes: list[Box]) -> str:
     text = ""
     for row in rows_of(boxes):
         line = " ".join(box.text for box in row)
+        if re.search("[a-z]-$", text) and line[0].islower():
+            text = text[:-1] + SOFT_HYPHEN + line
+            continue
         text += line if not text or re.search(r"\S[-/]$", text) else space_between(text, line) + line
     return close_gaps(text)
 
