@@ -1,0 +1,216 @@
+"""From the characters of a PDF's page to boxes of text, with their spaces, superscripts and fractions."""
+
+import re
+import unicodedata
+from bisect import bisect
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import pypdfium2
+
+from xihe.data.characters import WIDE, clean, is_garbled
+from xihe.documents.boxes import Box, Page, Rule
+from xihe.documents.chunking import SENTENCE_END
+from xihe.documents.glyphs import Frame, Glyph, Style, read_glyphs, read_rules
+
+_CHINESE = re.compile(f"[{WIDE}]")
+# A font draws a character and its radical with one glyph, and often names the radical. NFKC does not undo these.
+_RADICALS = str.maketrans(
+    "⺟⺠⻁⻄⻅⻆⻉⻋⻑⻒⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻧⻨⻩⻪⻫⻬⻭⻮⻯⻰⻱⻲⻳⼾",
+    "母民虎西见角贝车長镸长门青韦页风飞食马骨鬼鱼鸟卤麦黄黾斉齐歯齿竜龙龜亀龟户",
+)
+_ACCENTS = dict(zip("´`¨ˆ˜˚ˇ¯˘", "\u0301\u0300\u0308\u0302\u0303\u030a\u030c\u0304\u0306", strict=True))
+_CHEMICAL_SUBSCRIPT = re.compile(r"([A-Z][a-z]?|\))_(\d+)(?!\^)")  # H2O and Ca(OH)2, as everyone types them
+_BOX_GAP, _CODE_GAP = 0.6, 0.8  # in ems. One space of a fixed-width font is 0.6.
+
+
+class Char(NamedTuple):
+    """A glyph, measured along its own direction of writing."""
+
+    text: str
+    left: float
+    right: float
+    baseline: float
+    separator: str
+    style: Style
+
+
+def read_layer(page: pypdfium2.PdfPage) -> Page | None:
+    """None if the text is garbled. The page is turned so that most of its text runs from left to right."""
+    glyphs = read_glyphs(page)
+    text = "".join(glyph.separator[-1:] + glyph.text for glyph in glyphs)
+    if is_garbled(text, sum(not glyph.is_mapped for glyph in glyphs)) or re.search("[\ud800-\udfff]", text):
+        return None
+    glyphs = _with_vertical_text_turned(glyphs)
+    # A watermark may have more characters than the page's text, but is seldom both dark and square to the page.
+    angles = Counter(glyph.style.angle for glyph in glyphs if glyph.style.angle % 90 == 0 and not glyph.style.pale)
+    upright = max(angles, key=angles.__getitem__, default=0)
+    frames = {angle: Frame(page.get_bbox(), angle) for angle in {upright, *(glyph.style.angle for glyph in glyphs)}}
+    horizontals, verticals = read_rules(page, frame := frames[upright])
+    chars = [_char(glyph, frames[glyph.style.angle]) for glyph in glyphs]
+    level = _with_fractions([char for char in chars if char.style.angle == upright], horizontals)
+    boxes = [
+        box
+        for box in _boxes(level, horizontals, verticals)
+        if box.right > 0 and box.left < frame.width and 0 < box.middle < frame.height
+    ]
+    if all(box.kind == "code" for box in boxes) and _is_typewritten(text):
+        boxes = [box._replace(kind="prose") for box in boxes]
+    turned = list(_boxes([char for char in chars if char.style.angle != upright], [], []))
+    return Page(boxes, frame.height, horizontals, verticals, turned, upright)
+
+
+def _is_typewritten(text: str) -> bool:
+    return len(re.findall(SENTENCE_END, text)) > len(re.findall(r"[{}=$#_<>]", text))
+
+
+def _with_vertical_text_turned(glyphs: list[Glyph]) -> list[Glyph]:
+    """In vertical Chinese the characters are upright, and each stands under the last."""
+    stacked: set[int] = set()
+    for at, (a, b) in enumerate(pairwise(glyphs)):
+        if a.style.angle == 0 and abs(b.x - a.x) < a.style.size / 3 and 0 < a.y - b.y < 1.5 * a.style.size:
+            stacked.update((at, at + 1))
+    chinese = {at for at, glyph in enumerate(glyphs) if _CHINESE.match(glyph.text)}
+    if len(chinese & stacked) <= max(0.7 * len(chinese), 10):  # a narrow cell of a table stacks a few too
+        return glyphs
+    return [
+        glyph._replace(style=glyph.style._replace(angle=270)) if at in stacked else glyph
+        for at, glyph in enumerate(glyphs)
+    ]
+
+
+def _char(glyph: Glyph, frame: Frame) -> Char:
+    left, baseline = frame.place(glyph.x, glyph.y)
+    right = left + 1.5 * glyph.style.size  # the bounds of a slanted character say little
+    if frame.angle % 90 == 0:
+        left, right = sorted((frame.place(*glyph.bounds[:2])[0], frame.place(*glyph.bounds[2:])[0]))
+    return Char(glyph.text, left, right, baseline, glyph.separator, glyph.style)
+
+
+def _is_within(char: Char, rule: Rule) -> bool:
+    return rule.start < (char.left + char.right) / 2 < rule.end
+
+
+def _with_fractions(chars: list[Char], horizontals: list[Rule]) -> list[Char]:
+    """Write as a/b what stands centred over and under a short rule, beside other text."""
+
+    def side(start: int, step: int, bar: Rule) -> list[Char]:
+        at = start
+        while 0 <= at < len(chars):
+            char = chars[at]
+            if not (_is_within(char, bar) and 0 < step * (char.baseline - bar.at) < 1.6 * chars[start].style.size):
+                break
+            at += step
+        found = chars[start:at] if step > 0 else chars[at + 1 : start + 1]
+        is_centred = found and abs(found[0].left + found[-1].right - bar.start - bar.end) < found[0].style.size
+        return found if is_centred else []
+
+    chars, heights, at = list(chars), [rule.at for rule in horizontals], 1
+    while at < len(chars):
+        for bar in horizontals[bisect(heights, chars[at - 1].baseline) : bisect(heights, chars[at].baseline)]:
+            if not ((over := side(at - 1, -1, bar)) and (under := side(at, 1, bar))):
+                continue
+            start, end = at - len(over), at + len(under)
+            beside = [
+                char
+                for char in chars[max(start - 1, 0) : start] + chars[end : end + 1]
+                if 0 < char.baseline - bar.at < char.style.size / 2
+                and max(bar.start - char.right, char.left - bar.end) < char.style.size
+            ]
+            if (
+                beside
+                and bar.end - bar.start < max(p[-1].right - p[0].left for p in (over, under)) + over[0].style.size
+            ):
+                parts = (_box(part, 0, []).text for part in (over, under))
+                text = "/".join(part if re.fullmatch(r"[\d.]+|\w", part) else f"({part})" for part in parts)
+                chars[start:end] = [beside[0]._replace(text=f" {text} ", left=bar.start, right=bar.end)]
+                at = start
+                break
+        at += 1
+    return chars
+
+
+def _boxes(chars: list[Char], horizontals: list[Rule], verticals: list[Rule]) -> Iterator[Box]:
+    """A box is what was drawn in one go on a line, up to a wide gap or a table's rule."""
+    runs: list[list[Char]] = []
+    start = end = 0.0
+    for char in chars:
+        if runs and not _is_apart(runs[-1][-1], char, max(char.left - end, start - char.right), verticals):
+            runs[-1].append(char)
+            start, end = min(start, char.left), max(end, char.right)
+        else:
+            runs.append([char])
+            start, end = char.left, char.right
+    return (box for order, run in enumerate(runs) if (box := _box(run, order, horizontals)).text)
+
+
+def _is_apart(last: Char, char: Char, gap: float, verticals: list[Rule]) -> bool:
+    smaller, em = sorted((last.style.size, char.style.size))
+    if (last.style.angle, last.style.pale) != (char.style.angle, char.style.pale) or em > 2.2 * smaller:
+        return True
+    widest = _CODE_GAP if last.style.fixed_width and char.style.fixed_width else _BOX_GAP
+    if gap > widest * em or abs(char.baseline - last.baseline) > 0.75 * em:
+        return True
+    return abs(char.left - last.right) > em / 10 and any(
+        min(last.right, char.left - em / 2) - 1 < at < char.left + 1 and start < char.baseline < end
+        for at, start, end in verticals
+    )
+
+
+def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
+    largest = max(char.style.size for char in run)
+    full_size = [char for char in run if char.style.size > 0.9 * largest]
+    main = full_size[len(full_size) // 2]
+    size, left, right = main.style.size, min(char.left for char in run), max(char.right for char in run)
+    strikes = [
+        rule
+        for rule in horizontals
+        if 0.2 < (main.baseline - rule.at) / size < 0.45 and left - size / 3 < rule.start < rule.end < right + size / 3
+    ]
+
+    def mark(char: Char) -> str:
+        if char.style.size < 0.9 * size and abs(rise := main.baseline - char.baseline) > size / 10:
+            return "^" if rise > size / 5 else "_" if rise < 0 else ""
+        is_fraction = char.text.startswith(" ")  # whose own bar is such a rule
+        return "~~" if not is_fraction and any(_is_within(char, rule) for rule in strikes) else ""
+
+    text, last_mark = "", ""
+    for marked, pairs in groupby(zip(run, _spelled(run, size), strict=True), key=lambda pair: mark(pair[0])):
+        part = _with_mark("".join(letters for _, letters in pairs), marked)
+        text += " " * (last_mark == "^" and part[:1].isalnum()) + part
+        last_mark = marked
+    text = _CHEMICAL_SUBSCRIPT.sub(r"\1\2", text) if "_" in map(mark, run) else text
+    text = unicodedata.normalize("NFC", clean(re.sub(" +", " ", text).translate(_RADICALS)))
+    latin = [char for char in run if char.text.isascii()]
+    is_code = bool(latin) and all(char.style.fixed_width for char in latin)
+    top, bottom = main.baseline - 0.8 * size, main.baseline + 0.2 * size
+    fonts = Counter(char.style.font for char in run)
+    font = max(fonts, key=fonts.__getitem__)
+    return Box(left, top, right, bottom, text, size, order, "code" if is_code else "prose", main.style.pale, font)
+
+
+def _spelled(run: list[Char], size: float) -> list[str]:
+    """Each character with the space before it. pdfium's own guess is wrong in justified Chinese and by superscripts."""
+    letters = [run[0].text]
+    for before, char in pairwise(run):
+        gap = (char.left - before.right) / size
+        if before.text in _ACCENTS and char.text.isalpha() and gap < -0.2 and not char.style.angle % 90:
+            letters[-1:] = letters[-1][:-1], char.text + _ACCENTS[before.text]  # TeX draws an accent, then its letter
+        elif _CHINESE.match(before.text) and _CHINESE.match(char.text):
+            letters.append(" " * (gap > 0.45) + char.text)
+        elif abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n":
+            letters.append(" " * (gap > 0.15) + char.text)
+        else:
+            letters.append(" " * bool(char.separator) + char.text)
+    return letters
+
+
+def _with_mark(text: str, mark: str) -> str:
+    """10³ is not 103, and a price that is struck out is not the price."""
+    if mark == "~~":
+        return re.sub(r"\S.*", r"~~\g<0>~~", text)
+    if not mark or re.fullmatch(r"st|nd|rd|th|TM|\W*", text := text.strip()):
+        return text
+    return mark + (text if re.fullmatch(r"[-+−–]?[\w.]+|\[.*\]|\(.*\)", text) else f"({text})")
