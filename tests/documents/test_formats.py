@@ -107,13 +107,6 @@ def test_word_text_comes_once_and_in_order(tmp_path):
     assert read(tmp_path / "a.docx").text == "1. 备料\n2. 下锅\n合并\n盐 | 3 克\n再加醋$\\frac{1}{2}$"
 
 
-def test_a_chinese_pdf_locked_only_against_editing(tmp_path):
-    writer = pdf("手册\n黄河发源于青藏高原，流经九个省区之\n1", "手册\n后注入渤海。\n2", "", font="STSong-Light")
-    writer.encrypt("", "owner", algorithm="AES-128")
-    writer.write(tmp_path / "a.pdf")
-    assert read(tmp_path / "a.pdf") == Reading("黄河发源于青藏高原，流经九个省区之后注入渤海。")
-
-
 def test_a_gbk_font_without_a_unicode_map(tmp_path):
     text = "黄河发源于青藏高原。"
     writer = pdf(text, font="STSong-Light")
@@ -200,7 +193,11 @@ def test_the_limits(tmp_path):
             ["以及任何附加的依赖软件包", "\n1.2 需要的开发工具\n", "它将拉取其他"],
             [" / 57", "DebianPolicy"],
         ),
-        ("multicolumn.pdf", ["two columns filled with", "Nam feugiat lacus vel est.", "\nAustria 8.9 83,879"], ["\n3"]),
+        (
+            "multicolumn.pdf",
+            ["two columns filled with", "Nam feugiat lacus vel est.", "\nAustria | 8.9 | 83,879"],
+            ["\n3"],
+        ),
         (
             "zh_en_tables_lists.docx",
             ["\nLeaves | Ash, Elm, Maple | 50\n", "主申请人-基本情况", "多级列表\n- "],

@@ -102,6 +102,13 @@ def test_a_font_that_names_other_letters_than_it_draws_is_read_by_ocr(path, canv
     assert reading.notes == ("page 1 has garbled text, and was read by OCR",)
 
 
+def test_words_private_codes_for_the_symbol_font(path, canvas):
+    write(canvas, "Keep it")
+    write(canvas, "≤", 102, font="Symbol")
+    write(canvas, "40 degrees.", 112)
+    assert read_with_unicode_map(path, canvas, "Symbol", {"\xa3": "\uf0a3"}).text == "Keep it ≤ 40 degrees."
+
+
 def test_fake_bold_comes_once_and_doubled_letters_twice(canvas, read):
     for at, char in enumerate("保养须知谢谢"):
         for shift in (0, 0.3):

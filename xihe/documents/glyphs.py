@@ -13,6 +13,7 @@ import pypdfium2
 from pypdfium2 import raw as pdfium
 
 from xihe.documents.boxes import Rule
+from xihe.documents.inline import in_font, is_symbol_code
 
 _FIXED_WIDTH_FONT = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|monaco|typewriter|(?<!uni)code|(?:cm|sf|tx)tt")
 _THICKEST_RULE = 3  # in points
@@ -103,6 +104,8 @@ def _glyphs(layer: pypdfium2.PdfTextPage, opacities: dict[int, float]) -> Iterat
         if text.isdecimal() and style.angle == 0 and layer.get_charbox(index)[1] > y + style.size / 4:
             # A font's own superscript stands on the baseline, and is raised within its glyph.
             y, style = y + style.size / 3, style._replace(size=0.7 * style.size)
+        if is_symbol_code(text):
+            text = in_font(text, re.sub(r"^\w+\+|MT$|-Regular$", "", style.font))
         is_mapped = pdfium.FPDFText_HasUnicodeMapError(layer.raw, index) != 1
         yield owner, Glyph(text, x, y, layer.get_charbox(index, loose=True), separator, style, is_mapped)
         separator = ""

@@ -1,16 +1,10 @@
-"""Lay text out in lines: rejoin those that a page's width broke, keep the writer's own, and write a table's rows."""
+"""What the text at a line's end and start says about the break, and how two lines are put together."""
 
 import re
-from collections.abc import Iterable
 
-from xihe.data.characters import WIDE, width
+from xihe.data.characters import WIDE
 from xihe.documents.chunking import SENTENCE_END
 
-_COLUMN_WIDTHS = range(28, 181)  # narrower is verse or a list; wider was never wrapped
-_FULL = 0.75  # of the widest line nearby. Letters differ in width, so full lines differ in length.
-_FULL_AFTER_BRACKET = 0.95  # list items often end in one, with no full stop
-
-_SENTENCE = re.compile(SENTENCE_END)
 FINISHED = re.compile(rf"(?:{SENTENCE_END}|[:：{{}}\\])$")
 ITEM = re.compile(
     r"\s|[•●○■◆▪·※①-⑳⁰¹²³⁴-⁹]|[-*+–$>] |#|\d+(?:\.\d+)*[.)] "
@@ -21,43 +15,7 @@ ITEM = re.compile(
 DOT_LEADER = re.compile(r" ?(?:\. ?){7,}(?:\| )?| ?[…·]{4,} ?(?=\d+$)")  # in a table of contents
 SOFT_HYPHEN = "\xad"  # marks a hyphen at the end of a cell's line, until the whole text can tell whose it is
 _BROKEN_WORD = re.compile(f"(?<![A-Za-z])([A-Za-z]+){SOFT_HYPHEN}([a-z]*)")
-_NOT_PROSE = re.compile(r"^(?:#|\$[ $]|:\w+:|    |```|~~~)|\t| \| |^\||\S {3,}\S|(?:\. ?){5}|[-=_*]{4}")
-_NUMBER_CELL = re.compile(r"(?<!\S)[-+$¥]?\d[\d.,]*(?<![.,])%?(?!\S)")
 _TOUCHES_CHINESE = re.compile(f"[{WIDE}]")
-
-
-def join_lines(text: str) -> str:
-    lines = text.split("\n")
-    widths = [width(line) for line in lines]
-    words = vocabulary(text)
-    pieces, in_code = [], False
-    for at, line in enumerate(lines[:-1]):
-        in_code ^= line.lstrip().startswith(("```", "~~~"))
-        joined = not in_code and _is_wrapped(lines, widths, at)
-        pieces.append(up_to_next(line, lines[at + 1], words) if joined else line + "\n")
-    return "".join(pieces) + lines[-1]
-
-
-def _is_wrapped(lines: list[str], widths: list[int], at: int) -> bool:
-    line, following = lines[at : at + 2]
-    if not following or widths[at] not in _COLUMN_WIDTHS:
-        return False
-    if FINISHED.search(line) or ITEM.match(following) or _NOT_PROSE.search(line) or _NOT_PROSE.search(following):
-        return False
-    if _is_row(following) and any(map(_is_row, [line, *lines[at + 2 : at + 3]])):  # a table, or its header
-        return False
-    if re.match(r"\d+ ", line) and re.match(r"\d+\b", following):  # a listing with numbered lines
-        return False
-    # A long word or address that did not fit leaves the line before it short.
-    next_word = re.match(r"[!-~]{0,30}", following)[0]  # type: ignore[index]  # the pattern matches everywhere
-    share = _FULL_AFTER_BRACKET if line.endswith((")", "）")) else _FULL
-    is_full = widths[at] + len(next_word) >= share * max(widths[max(at - 2, 0) : at + 3])
-    return is_full and any(_SENTENCE.search(near) for near in lines[max(at - 4, 0) : at + 5])
-
-
-def _is_row(line: str) -> bool:
-    """A PDF's table has nothing but spaces between its cells; numbers give it away."""
-    return 5 * len(_NUMBER_CELL.findall(line)) >= len(line.split()) and not re.search("[，。]", line)
 
 
 def vocabulary(text: str) -> set[str]:
@@ -95,12 +53,3 @@ def close_gaps(text: str) -> str:
         re.sub(gap, "", line) if re.search(f"[，。；！？]|：$|{spaced_out}", line) else line
         for line in text.split("\n")
     )
-
-
-_LONGEST_CELL = 300  # a longer one is a page laid out with a table, and keeps its paragraphs
-
-
-def table_row(cells: Iterable[str]) -> str:
-    """Empty cells keep their place, so that values stay under their headings. A nested table keeps its rows."""
-    texts = [cell.strip() if len(cell) > _LONGEST_CELL or " | " in cell else " ".join(cell.split()) for cell in cells]
-    return " | ".join(texts).strip() if any(texts) else ""
