@@ -74,11 +74,8 @@ def main(options: Options) -> str | None:
     conversation = Conversation(model, options, options.system)
     mode = "chat" if model.is_chat else "text continuation"
     log(f"{model.name} on {device_of(model.module)}: {mode}, {model.context} tokens of context")
-    if (
-        model.name.endswith(IMPORTED)
-        and not (options.role or options.peft_method)
-        and len(saved := saved_files(options.save_dir)) > 1
-    ):
+    was_chosen = options.role or options.peft_method or options.adapter_path or options.model_path
+    if not was_chosen and model.name.endswith(f"-{IMPORTED}") and len(saved := saved_files(options.save_dir)) > 1:
         log(f"These are the untuned weights. --role chooses among: {', '.join(saved)}")
     if options.prompt is not None:
         return answer(conversation, options.prompt)

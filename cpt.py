@@ -9,7 +9,7 @@ from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
 from xihe.training.options import FinetuneOptions
 from xihe.training.run import RunResult
-from xihe.training.stage import find_stage
+from xihe.training.stage import find_start, stage_from
 from xihe.training.updates import DatasetUpdates
 
 
@@ -20,8 +20,8 @@ class Options(FinetuneOptions):
 
 
 def main(options: Options) -> RunResult:
-    start, stage = find_stage(options, options.save_as)
-    options = options.with_defaults_for(start)
+    start, options = find_start(options, options.save_as)
+    start, stage = stage_from(start, options.save_as)
     model = start.load(options.dropout, options.rope_theta)
     train, validation = train_and_validation("text", stage.tokenizer, options)
     return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)

@@ -13,7 +13,7 @@ from xihe.objectives.distillation import Distillation, Teacher, TeacherOptions
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
 from xihe.training.run import RunResult
-from xihe.training.stage import find_stage, find_start
+from xihe.training.stage import find_start, stage_from
 from xihe.training.updates import DatasetUpdates
 
 
@@ -31,8 +31,8 @@ class Options(TeacherOptions, FinetuneOptions):
 
 
 def main(options: Options) -> RunResult:
-    device, student = choose_device(options.device), find_start(options)
-    options, tokenizer = options.with_defaults_for(student), student.tokenizer()
+    student, options = find_start(options, options.save_as)
+    device, tokenizer = choose_device(options.device), student.tokenizer()
     train, validation = train_and_validation("chat", tokenizer, options)
     dtype = choose_dtype(options.dtype, device, student.config().hidden_size)
     if saved := options.find_teacher():
@@ -44,7 +44,7 @@ def main(options: Options) -> RunResult:
 
     same = teacher.shares_tokens_with(tokenizer)
     log(f"Teacher: {teacher.name}, with {'the same vocabulary: KL' if same else 'another vocabulary or format: ULD'}")
-    start, stage = find_stage(options, options.save_as or ("Distill" if same else "Distill-ULD"))
+    start, stage = stage_from(student, options.save_as or ("Distill" if same else "Distill-ULD"))
     if saved and saved.name == start.name and saved.is_rewritten_by(stage.target):
         raise UserError(f"this run would replace its own teacher, {saved.label}. Choose another --save_as")
     if not same:
@@ -57,7 +57,7 @@ def main(options: Options) -> RunResult:
     model = start.load(options.dropout, options.rope_theta)
     objective = Distillation(teacher, options.temperature or (2.0 if same else 1.0), options.alpha)
     stage = replace(stage, inputs={"teacher": teacher.fingerprint})
-    return fit(model, DatasetUpdates(train, validation, options), objective, options, stage)
+    return fit(model, DatasetUpdates(train, validation, options), objective, options, stage, dtype)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from xihe.objectives.dpo import DPO, PAIR_LENGTH, PairUpdates
 from xihe.store.find import AdapterChoice
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
-from xihe.training.run import RunResult
-from xihe.training.stage import find_stage
+from xihe.training.run import RunResult, chosen_token_loss
+from xihe.training.stage import find_start, stage_from
 
 
 @dataclass(kw_only=True)
@@ -29,17 +29,20 @@ class Options(DPO, AdapterChoice, FinetuneOptions):
 def main(options: Options) -> RunResult:
     adapter = options.find_adapter(options.init_from or None)
     name, role = (adapter.base.name, adapter.base.role) if adapter else (options.model_name, options.init_from)
-    start, stage = find_stage(replace(options, model_name=name, init_from=role), options.save_as)
-    options = options.with_defaults_for(start)
+    options = replace(options, model_name=name, init_from=role)
+    start, options = find_start(options, options.save_as, merged=adapter.label if adapter else "")
+    start, stage = stage_from(start, options.save_as)
     if options.dropout:
         log("DPO trains without dropout, which would make the model differ from its own reference.")
     if adapter:
         adapter.base = start
         model = adapter.merged(options.rope_theta)
-        stage = replace(stage, previous_run=adapter.run_dir, inputs={"adapter": file_fingerprint(adapter.weights_path)})
+        inputs, length = {"adapter": file_fingerprint(adapter.weights_path)}, adapter.facts().max_seq_len
+        stage = replace(stage, previous_run=adapter.run_dir, inputs=inputs, adapter_length=length)
     else:
         model = start.load(rope_theta=options.rope_theta)
     train, validation = train_and_validation("pair", stage.tokenizer, options)
+    stage = replace(stage, watch=chosen_token_loss(train, options.beta, options.length_normalize))
     return fit(model, PairUpdates(train, validation, options), options.loss, options, stage)
 
 

@@ -9,19 +9,22 @@ from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
 from xihe.training.options import FinetuneOptions
 from xihe.training.run import RunResult
-from xihe.training.stage import find_stage
+from xihe.training.stage import find_start, stage_from
 from xihe.training.updates import DatasetUpdates
 
 
 @dataclass(kw_only=True)
 class Options(FinetuneOptions):
+    later_start = "CPT"
+
+    init_from: str = option("", "role to start from (default: CPT if it descends from Base; else Base, or the import)")
     save_as: str = option("Instruct", "role to write")
     learning_rate: float = option_by_origin(5e-4, 1e-4, "peak learning rate", above=0)
 
 
 def main(options: Options) -> RunResult:
-    start, stage = find_stage(options, options.save_as)
-    options = options.with_defaults_for(start)
+    start, options = find_start(options, options.save_as)
+    start, stage = stage_from(start, options.save_as)
     model = start.load(options.dropout, options.rope_theta)
     train, validation = train_and_validation("chat", stage.tokenizer, options)
     return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)

@@ -14,6 +14,7 @@ from xihe.store.artifact import IMPORTED, check_name, short_name
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import ModelOptions
 from xihe.store.peft_metadata import base_fingerprint, read_peft_metadata
+from xihe.store.weights import weights_fingerprint
 
 
 @dataclass(kw_only=True)
@@ -65,7 +66,7 @@ def main(options: Options) -> Path:
     print(f"Imported {source.name} as {path}: {kind}, {parameters:,} parameters")
     if imported.lora and imported.lora_weights:
         lora = QLoRA(**asdict(imported.lora)) if metadata.get("four_bit") else imported.lora
-        target = NewAdapter.on(role, lora, options.adapter_name)
+        target = NewAdapter.on(role, lora, options.adapter_name, weights_fingerprint(imported.weights))
         is_chat = facts.chat or "four_bit" in metadata  # peft_sft.py writes that key, and trains on chats
         target.store(imported.lora_weights, description._replace(facts=replace(facts, chat=is_chat)))
         print(f"Imported its adapter as {(path := target.weights_path)}")

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from xihe.base.cli import run
+from xihe.base.console import log
 from xihe.base.devices import choose_device, choose_dtype
 from xihe.base.errors import UserError
 from xihe.base.flags import REQUIRED, option
@@ -44,12 +45,13 @@ def main(options: Options) -> RunResult:
     from xihe.store.peft_metadata import base_fingerprint
 
     device, path, four_bit = choose_device(options.device), options.model_path, options.peft_method == "qlora"
-    dtype = choose_dtype(options.dtype, device)
-    tokenizer = load_tokenizer(path)
+    log(f"Starting from {path}")
+    dtype, their_tokenizer = choose_dtype(options.dtype, device), load_their_tokenizer(path)
+    tokenizer = load_tokenizer(path, their_tokenizer)
     train, validation = train_and_validation("chat", tokenizer, options)
     base = load_model(path, device, dtype, four_bit)
     torch.manual_seed(options.seed)
-    model = adapt(base, load_their_tokenizer(path), options, path)
+    model = adapt(base, their_tokenizer, options, path)
     target = PeftFolder(
         options.save_dir, short_name(path), f"PEFT-{options.adapter_name or options.peft_method}", model
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from xihe.base.cli import run
+from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.data.tokenizer import Tokenizer
@@ -52,6 +53,7 @@ def name_by_size(model: XiheForCausalLM) -> str:
 def main(options: Options) -> RunResult:
     tokenizer = Tokenizer.load(options.tokenizer_path)
     config = new_config(options, tokenizer.vocab_size)
+    log("Starting from random weights")
     train, validation = train_and_validation("text", tokenizer, options)
     torch.manual_seed(options.seed)
     model = XiheForCausalLM(config)

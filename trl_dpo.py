@@ -6,13 +6,14 @@ from pathlib import Path
 import torch
 
 from xihe.base.cli import run
+from xihe.base.console import log
 from xihe.base.devices import autocast, choose_device, choose_dtype
 from xihe.base.flags import REQUIRED, option
 from xihe.dataset import train_and_validation
 from xihe.objectives.dpo import DPO, PAIR_LENGTH, pair_log_probs
 from xihe.store.artifact import short_name
 from xihe.training.options import RunOptions
-from xihe.training.run import RunResult
+from xihe.training.run import RunResult, chosen_token_loss
 from xihe.training.updates import DatasetUpdates
 
 
@@ -34,17 +35,19 @@ def main(options: Options) -> RunResult:
     from xihe.store.peft_metadata import base_fingerprint
 
     device, path = choose_device(options.device), options.model_path
-    dtype = choose_dtype(options.dtype, device)
-    tokenizer = load_tokenizer(path)
+    log(f"Starting from {path}")
+    dtype, their_tokenizer = choose_dtype(options.dtype, device), load_their_tokenizer(path)
+    tokenizer = load_tokenizer(path, their_tokenizer)
     train, validation = train_and_validation("pair", tokenizer, options)
     model, reference = (load_model(path, device, torch.float32) for _ in range(2))  # half would round the steps away
     with autocast(device, dtype):
         one_by_one = [[row] for row in range(len(validation))]
         validation.reference.copy_(pair_log_probs(HFModel(reference), validation, one_by_one))
     target = ModelFolder(options.save_dir, short_name(path), f"TRL-{options.save_as}", model, path)
-    build = dpo_trainer(train, reference, load_their_tokenizer(path), options)
+    build = dpo_trainer(train, reference, their_tokenizer, options)
     source, base = DatasetUpdates(train, validation, options), {"base_fingerprint": base_fingerprint(path)}
-    return fit_with_trainer(build, model, source, options.loss, target, dtype, base)
+    watch = chosen_token_loss(train, options.beta, options.length_normalize)
+    return fit_with_trainer(build, model, source, options.loss, target, dtype, base, watch)
 
 
 if __name__ == "__main__":

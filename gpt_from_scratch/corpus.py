@@ -10,8 +10,9 @@ import numpy as np
 from gpt_from_scratch.storage import check_version, explain_read_errors, lock_folder
 from gpt_from_scratch.tokenizer import VERSION as TOKENIZER_VERSION
 from gpt_from_scratch.tokenizer import Tokenizer
+from xihe.base.console import log
 from xihe.base.errors import UserError
-from xihe.base.files import file_fingerprint, fingerprint, read_json, replacing_write
+from xihe.base.files import atomic_group, file_fingerprint, fingerprint, read_json
 
 VERSION = 1
 
@@ -35,9 +36,9 @@ def write_corpus(folder: Path, corpus: Corpus) -> None:
     files = {"tokenizer.json": json.dumps(corpus.tokenizer.to_json(), ensure_ascii=False).encode()}
     for name, split in (("train", corpus.train), ("val", corpus.val)):
         files |= {f"{name}.bin": split.tokens.tobytes(), f"{name}_mask.bin": split.mask.tobytes()}
-    with lock_folder(folder):
+    with lock_folder(folder), atomic_group(folder) as drafts:
         for name, content in files.items():
-            with replacing_write(folder / name) as file:
+            with drafts.open(folder / name) as file:
                 file.write(content)
         meta = {
             "version": VERSION,
@@ -46,10 +47,14 @@ def write_corpus(folder: Path, corpus: Corpus) -> None:
             "seq_len": corpus.seq_len,
             "train_tokens": len(corpus.train.tokens),
             "val_tokens": len(corpus.val.tokens),
-            "files": {name: file_fingerprint(folder / name) for name in files},
+            "files": {name: file_fingerprint(drafts.written[folder / name]) for name in files},
         }
-        with replacing_write(folder / "meta.json") as file:
+        with drafts.open(folder / "meta.json") as file:
             file.write(json.dumps(meta, indent=2).encode())
+        for path in drafts.written:
+            drafts.keep_if_different(path)
+    for path, kept in drafts.moves.items():
+        log(f"Moved the earlier {path} to {kept}")
 
 
 def read_corpus(folder: Path) -> Corpus:

@@ -20,8 +20,10 @@ from gpt_from_scratch.windows import Windows
 from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.errors import UserError
+from xihe.base.files import Drafts, atomic_group
 from xihe.base.flags import REQUIRED, option
 from xihe.base.interrupts import Interrupted, deferred_signals
+from xihe.training.divergence import Diverged, Divergence
 
 BEST, LATEST = "best.npz", "latest.npz"
 
@@ -92,6 +94,7 @@ class Trainer:
     def __init__(self, options: Options, corpus: Corpus, start: Checkpoint) -> None:
         xp = choose_backend(options.device, options.tf32)
         self.options, self.progress = options, start.progress
+        self.has_saved, self.divergence = start.progress.step > 0, Divergence()
         self.model = GPT(start.config, start.params, xp, options.dropout)
         self.optimizer = AdamW(self.model.params, options.weight_decay)
         self.optimizer.steps = start.progress.step
@@ -121,19 +124,31 @@ class Trainer:
         lr = learning_rate(step, **options.schedule)
         loss = train_step(self.model, self.optimizer, batches, lr, options.grad_clip, dropout_rng)
         self.progress.step = step
+        self.divergence.add(loss)
         return loss
 
-    def validate_and_save_best(self) -> None:
+    def save(self, checkpoint: Checkpoint, path: Path) -> None:
+        """An earlier run's checkpoints stay where they are until this run's first one is whole."""
+        with atomic_group(path) as drafts:
+            checkpoint.save(drafts.of(path))
+            archive = None if self.has_saved else archive_checkpoints(path.parent, drafts)
+        if drafts.moves:
+            log(f"Moved the earlier checkpoints to {archive}")
+        self.has_saved = True
+
+    def validate(self) -> bool:
+        """Whether these are the best weights so far."""
         if self.val_batches:
             num_targets = sum(int(batch.supervised.sum()) for batch in self.val_batches)
             loss = sum(self.model.loss(batch)[0] for batch in self.val_batches) / num_targets
             if not math.isfinite(loss):
                 raise UserError("the validation loss is not finite. Lower --lr, and pass --restart")
             log(f"step {self.progress.step}: val loss {loss:.4f}")
-            if self.progress.best_val_loss is not None and loss >= self.progress.best_val_loss:
-                return
+            self.divergence.validation, best = loss, self.progress.best_val_loss
+            if self.divergence.is_high() or (best is not None and loss >= best):
+                return False
             self.progress.best_val_loss = loss
-        replace(self.state, m={}, v={}).save(self.options.checkpoint_dir / BEST)
+        return True
 
     def fit(self, latest: Path) -> None:
         options = self.options
@@ -148,11 +163,16 @@ class Trainer:
                     tokens_per_s = len(losses) * options.windows_per_step * self.train_windows.seq_len / seconds
                     log(f"step {step}/{options.steps}: loss {np.mean(losses):.4f}, {tokens_per_s:,.0f} tokens/s")
                     losses, seconds = [], 0.0
-                if step % options.eval_every == 0 or is_last:
-                    self.validate_and_save_best()
-                stop_signal = stop.signal  # read once: a signal between the two checks below would skip the save
-                if step % options.save_every == 0 or is_last or stop_signal:
-                    self.state.save(latest)
+                is_best = (step % options.eval_every == 0 or is_last) and self.validate()
+                stop_signal = stop.signal  # read once: a signal between the checks below would skip the save
+                is_leaving = is_last or stop_signal != 0
+                self.divergence.check(is_leaving)
+                if self.divergence.is_high() and not is_leaving:
+                    continue
+                if is_best:
+                    self.save(replace(self.state, m={}, v={}), latest.with_name(BEST))
+                if step % options.save_every == 0 or is_leaving:
+                    self.save(self.state, latest)
                 if stop_signal and not is_last:
                     saved = f"Saved step {step} to {latest}. The same command, without --restart, resumes it."
                     raise Interrupted(saved, stop_signal)
@@ -207,23 +227,25 @@ def _check_same_shape(config: Config, options: Options) -> None:
             raise UserError(f"{options.init_from} has {flag} {stored}, which cannot become {size}. Leave {flag} out")
 
 
-def archive_checkpoints(folder: Path) -> None:
-    """Move an earlier run's checkpoints to replaced/1, replaced/2, ..."""
-    if earlier := [folder / name for name in (BEST, LATEST) if (folder / name).exists()]:
-        archive = next(path for number in count(1) if not (path := folder / "replaced" / str(number)).exists())
-        archive.mkdir(parents=True)
-        for path in earlier:
-            path.rename(archive / path.name)
-        log(f"Moved the earlier checkpoints to {archive}")
+def archive_checkpoints(folder: Path, drafts: Drafts) -> Path:
+    """An earlier run's checkpoints are to move to replaced/1, replaced/2, ..."""
+    archive = next(path for number in count(1) if not (path := folder / "replaced" / str(number)).exists())
+    for name in (BEST, LATEST):
+        drafts.move_aside(folder / name, archive / name)
+    return archive
 
 
 def main(options: Options) -> None:
     corpus, folder = read_corpus(options.data_dir), options.checkpoint_dir
     with lock_folder(folder), np.errstate(over="ignore", invalid="ignore"):  # `train_step` reports what is not finite
         trainer = Trainer(options, corpus, initial_checkpoint(options, corpus))
-        if trainer.progress.step == 0:
-            archive_checkpoints(folder)
-        trainer.fit(folder / LATEST)
+        try:
+            trainer.fit(folder / LATEST)
+        except Diverged as error:
+            raise UserError(
+                f"the run blew up at --lr {options.lr:g}: {error} by step {trainer.progress.step}. "
+                "Nothing more was saved.\nLower --lr, and pass --restart"
+            ) from None
     log(f"Wrote {folder / BEST} and {folder / LATEST}")
 
 

@@ -10,6 +10,7 @@ from train_tokenizer import train_bpe
 from xihe.base.errors import UserError
 from xihe.base.files import atomic_write
 from xihe.convert.tokenizer import write_tokenizer
+from xihe.store.artifact import Description
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role
 
@@ -79,7 +80,7 @@ def test_a_model_keeps_its_own_tokenizer(tmp_path, documents, chats):
 
 def test_two_runs_cannot_write_one_role_and_a_running_role_is_not_moved_away(copy, documents):
     before = files_in(copy.save_dir)
-    with copy.claim():
+    with copy.claim(Description(copy.config(), copy.tokenizer(), copy.facts())):
         for settings in ({"save_as": "Instruct"}, {"hidden_size": 16}):
             with pytest.raises(UserError, match="another run is writing"):
                 train(copy.save_dir, documents, model_name=copy.name, **settings)

@@ -8,9 +8,10 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from typing import Any
 
-from xihe.base.console import log
+from xihe.base.console import command_flags, log
 from xihe.base.errors import UserError
 from xihe.base.flags import OptionsT, parse
 from xihe.base.interrupts import Interrupted
@@ -56,6 +57,7 @@ def _with_its_extra(package: str) -> str:
 def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> None:
     """Run a script's `main` on the command line's flags, and turn a user's mistake into a short message."""
     _use_utf8()
+    command_flags.update(flag.name for flag in fields(options_type))
     try:
         options = parse(options_type, sys.argv[1:], sys.modules[main.__module__].__doc__)
         if options.tunes_allocator():
@@ -76,3 +78,5 @@ def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> Non
     except KeyboardInterrupt:
         log("Interrupted.")
         sys.exit(128 + signal.SIGINT)
+    finally:
+        command_flags.clear()

@@ -3,7 +3,10 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from typing import Any
+
+command_flags: set[str] = set()  # of the command that was typed; empty when Xihe is called from Python
 
 
 def is_main_process() -> bool:
@@ -13,7 +16,14 @@ def is_main_process() -> bool:
 def log(message: str) -> None:
     if is_main_process():
         wipe_bar = "\r\033[K" if sys.stderr.isatty() else ""
-        print(wipe_bar + message, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a log file on a full disk must not stop the work
+            print(wipe_bar + message, file=sys.stderr, flush=True)
+
+
+def advice(text: str) -> str:
+    """`text`, unless it names a flag that the typed command lacks, as quickstart.py lacks most of its stages'."""
+    named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--([\w-]+)", text)}
+    return text if not command_flags or named <= command_flags else ""
 
 
 def printable(text: str) -> str:

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from xihe.base.console import log
-from xihe.base.errors import UserError
+from xihe.base.errors import UserError, explain_full_disk
 
 
 def _draft(path: Path) -> Path:
@@ -18,46 +18,106 @@ def _draft(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Write `path` so that a crash at any moment leaves the old file or the new one, whole."""
-    draft = _draft(path)
-    try:
-        with draft.open("wb") as file:
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Drafts:
+    """Files and folders under hidden names, and the earlier ones that are to make way for them."""
+
+    def __init__(self) -> None:
+        self.written: dict[Path, Path] = {}
+        self.moves: dict[Path, Path] = {}
+
+    def of(self, path: Path) -> Path:
+        """Where to write what will become `path`."""
+        draft = self.written[path] = _draft(path)
+        _remove(draft)  # left by a killed process
+        return draft
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[IO[bytes]]:
+        with self.of(path).open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+
+    def move_aside(self, path: Path, destination: Path) -> None:
+        if path.exists():
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            self.moves[path] = destination
+
+    def keep_if_different(self, path: Path) -> None:
+        """Once its draft is written. The earlier file is kept hidden, so that it is not read with its folder."""
+        if path.exists() and (earlier := file_fingerprint(path)) != file_fingerprint(self.written[path]):
+            self.move_aside(path, path.parent / ".replaced" / earlier / path.name)
+
+    def commit(self) -> None:
+        with ExitStack() as undo:  # even a rename can find no room
+            for path, destination in self.moves.items():
+                shutil.move(path, destination)
+                undo.callback(shutil.move, destination, path)
+            for path, draft in self.written.items():
+                if not path.exists():
+                    draft.replace(path)
+                    undo.callback(path.rename, draft)
+                elif draft.is_dir():  # a rename cannot replace a folder
+                    for file in draft.iterdir():
+                        file.replace(path / file.name)
+                else:
+                    draft.replace(path)
+            undo.pop_all()
+
+
+@contextmanager
+def atomic_group(name: Path) -> Iterator[Drafts]:
+    """Nothing is moved or replaced until every draft is whole. If the disk fills first, the error names `name`."""
+    group = Drafts()
+    try:
+        with explain_full_disk(name):
+            yield group
+            group.commit()
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in group.written.values():
+            _remove(draft)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Write `path` so that a crash at any moment leaves the old file or the new one, whole."""
+    with atomic_group(path) as drafts, drafts.open(path) as file:
+        yield file
 
 
 @contextmanager
 def replacing_write(path: Path) -> Iterator[IO[bytes]]:
-    """As `atomic_write`, but a different earlier file is kept, hidden so that it is not read with its folder."""
-    with atomic_write(path) as file:
-        yield file
-        file.flush()
-        if path.exists() and (earlier := file_fingerprint(path)) != file_fingerprint(_draft(path)):
-            kept = path.parent / ".replaced" / earlier / path.name
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(kept)
-            log(f"Moved the earlier {path} to {kept}")
+    """As `atomic_write`, but a different earlier file is kept."""
+    with atomic_group(path) as drafts:
+        with drafts.open(path) as file:
+            yield file
+        drafts.keep_if_different(path)
+    if path in drafts.moves:
+        log(f"Moved the earlier {path} to {drafts.moves[path]}")
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Fill a folder that appears at `path` only when complete. By then `path` must be absent or empty."""
-    draft = _draft(path)
-    shutil.rmtree(draft, ignore_errors=True)  # left by a killed process
-    draft.mkdir()
-    try:
+    with atomic_group(path) as drafts:
+        (draft := drafts.of(path)).mkdir()
         yield draft
         if path.is_dir():
             path.rmdir()
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until what a library wrote there is on the disk."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
 
 
 @contextmanager

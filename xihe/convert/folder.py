@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from xihe import ROOT
 from xihe.base.console import log
 from xihe.base.errors import UserError
-from xihe.base.files import atomic_folder, write_json, write_text
+from xihe.base.files import atomic_group, sync_folder, write_json, write_text
 from xihe.convert.card import CARD_MARK, model_card
 from xihe.convert.families import Shell, choose_shell, to_hf_config, to_hf_tensors, write_safetensors
 from xihe.convert.peft_lora import UnmergedLoRA
@@ -39,10 +39,16 @@ def export_draft(folder: Path, save_dir: Path) -> Iterator[Path]:
     """A folder to fill and check. Only if that succeeds does it become `folder`, and an earlier export move aside."""
     folder = folder.resolve()
     replacing = _holds_an_export(folder, save_dir)
-    with atomic_folder(folder) as draft:
+    with ExitStack() as stack, atomic_group(folder) as drafts:
+        (draft := drafts.of(folder)).mkdir()
         yield draft
+        sync_folder(draft)
         if replacing:
-            log(f"Moved the earlier export to {shutil.move(folder, new_replaced_folder(save_dir))}")
+            drafts.move_aside(folder, stack.enter_context(new_replaced_folder(save_dir)) / folder.name)
+        elif folder.exists():
+            folder.rmdir()
+    if replacing:
+        log(f"Moved the earlier export to {drafts.moves[folder]}")
 
 
 def export(

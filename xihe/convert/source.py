@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xihe.base.errors import UserError
 from xihe.base.files import read_json
-from xihe.store.peft_metadata import base_fingerprint, read_peft_metadata
+from xihe.store.peft_metadata import base_fingerprint, check_weights, read_peft_metadata
 from xihe.store.weights import load_tensors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -96,6 +96,7 @@ class Source:
 
     def tensors(self) -> dict[str, Tensor]:
         """All of them, from one file or from shards, as they are stored."""
+        check_weights(self.folder)
         stems = _ADAPTER_WEIGHTS if self.is_adapter else _MODEL_WEIGHTS
         for stem in stems:
             is_sharded = (self.folder / f"{stem}.index.json").exists()

@@ -1,17 +1,16 @@
 """Where a Hugging Face route leaves its result: a folder in that library's own format."""
 
-import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
 from transformers.utils import cached_file, has_file
 
-from xihe.base.files import atomic_write, read_json, write_json, write_text
+from xihe.base.files import read_json, sync_folder, write_json, write_text
 from xihe.store.artifact import BEST, Artifact
-from xihe.store.peft_metadata import write_peft_metadata
+from xihe.store.peft_metadata import base_fingerprint, write_peft_metadata
 
 _COMPANIONS = (
     "generation_config.json",
@@ -34,20 +33,21 @@ class _Folder(Artifact):
     def best_path(self) -> Path:
         return self.weights_path.with_name(self.label + BEST)
 
-    def _save(self, path: Path, pattern: str, **settings: Any) -> None:
-        with TemporaryDirectory(dir=self.run_dir) as draft:  # written in place, a kill could leave half a file
-            self.model.save_pretrained(draft, **settings)
-            for source in sorted(Path(draft).glob(pattern), reverse=True):  # weights before their config or index
-                with atomic_write(path / source.name) as file, source.open("rb") as saved:
-                    shutil.copyfileobj(saved, file)
+    def _save(self, path: Path, pattern: str, metadata: dict[str, Any], **settings: Any) -> None:
+        self.model.save_pretrained(path, **settings)
+        for unwanted in set(path.iterdir()) - set(path.glob(pattern)):
+            unwanted.unlink()
+        for file in path.iterdir():
+            file.chmod(path.stat().st_mode & 0o666)  # safetensors writes for its owner only
+        sync_folder(path)
+        write_peft_metadata(path, metadata | {"fingerprint": base_fingerprint(path)})
 
 
 class PeftFolder(_Folder):
     """out/peft/<model>-PEFT-<name>/"""
 
     def write(self, path: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
-        write_peft_metadata(path, description)
-        self._save(path, "adapter_*", save_embedding_layers=False)
+        self._save(path, "adapter_*", description, save_embedding_layers=False)
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,16 @@ class ModelFolder(_Folder):
 
     source: str
 
+    @cached_property
+    def _companions(self) -> dict[str, str]:
+        """Fetched once, since asking the hub at each save could fail."""
+        names = ["config.json", *(name for name in _COMPANIONS if has_file(self.source, name))]
+        return {name: Path(cached_file(self.source, name)).read_text(encoding="utf-8") for name in names}
+
     def write(self, path: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
-        self._save(path, "model*.safetensors*")
-        if not (path / "config.json").exists():
-            for name in _COMPANIONS:
-                if has_file(self.source, name):
-                    write_text(path / name, Path(cached_file(self.source, name)).read_text(encoding="utf-8"))
-            config = read_json(Path(cached_file(self.source, "config.json")))
-            config.pop("dtype", None)
-            write_json(path / "config.json", config | {"torch_dtype": "float32"})  # or loading would round them
+        self._save(path, "model*.safetensors*", {})
+        for name, text in self._companions.items():
+            write_text(path / name, text)
+        config = read_json(path / "config.json")
+        config.pop("dtype", None)
+        write_json(path / "config.json", config | {"torch_dtype": "float32"})  # or loading would round them

@@ -17,7 +17,7 @@ from xihe.convert.tokenizer import from_transformers
 from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
 from xihe.objectives.distillation import Teacher
-from xihe.store.peft_metadata import base_fingerprint, read_peft_metadata
+from xihe.store.peft_metadata import base_fingerprint, check_weights, read_peft_metadata
 
 if Version(transformers.__version__) < Version("5.27"):
     raise UserError(
@@ -36,9 +36,9 @@ def load_their_tokenizer(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
-def _tokenizer(name: str) -> tuple[Tokenizer, bool]:
+def _tokenizer(name: str, theirs: Any = None) -> tuple[Tokenizer, bool]:
     """Ours, and whether it has a chat format that the model's folder knows too."""
-    theirs = load_their_tokenizer(name)
+    theirs = load_their_tokenizer(name) if theirs is None else theirs
     with opening(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         has_own = transformers.utils.has_file(name, "generation_config.json")
@@ -47,8 +47,9 @@ def _tokenizer(name: str) -> tuple[Tokenizer, bool]:
     return tokenizer, is_chat or not tokenizer.chat_format
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    tokenizer, is_chat = _tokenizer(name)
+def load_tokenizer(name: str, theirs: Any = None) -> Tokenizer:
+    """`theirs` is what `load_their_tokenizer` gave, if the caller needs that too."""
+    tokenizer, is_chat = _tokenizer(name, theirs)
     if not is_chat:
         raise UserError(f"{name} has no chat template. Choose a chat model, or tune this one after import_model.py")
     return tokenizer
@@ -57,6 +58,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Any:
     if not is_main_process() or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    check_weights(Path(name))
     quantized = {}
     if four_bit:
         import bitsandbytes  # noqa: F401  # so that its absence is reported as any other
@@ -97,6 +99,7 @@ def load_for_inference(name: str, adapter: Path | None, device: torch.device) ->
     if adapter:
         from peft import PeftModel
 
+        check_weights(adapter)
         with opening(str(adapter)), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # it is for another architecture
             model = PeftModel.from_pretrained(model, adapter, torch_device=str(device))

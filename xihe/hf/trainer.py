@@ -10,17 +10,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from xihe.base.devices import autocast, device_of
+from xihe.base.errors import UserError, explain_full_disk
+from xihe.base.files import read_json
 from xihe.base.interrupts import StopRequest
 from xihe.dataset import Dataset
 from xihe.hf.wrapper import HFModel, pad, padded_inputs
 from xihe.store.artifact import Artifact
-from xihe.store.weights import load_trained_weights, trained_weights
+from xihe.store.weights import check_file, load_trained_weights, trained_weights
 from xihe.training.objective import Metric, Objective, StepStats
 from xihe.training.parallel import process_group
-from xihe.training.run import Run, RunResult
+from xihe.training.run import LOSS, Run, RunResult, Watch
 from xihe.training.saver import Saver
 from xihe.training.updates import Plan, UpdateSource
 
@@ -120,6 +123,19 @@ def _arguments(plan: Plan, folder: Path, device: torch.device, dtype: torch.dtyp
     }
 
 
+def _check_checkpoint(folder: Path) -> None:
+    """The Trainer would take damaged optimizer state, and go on without any that is missing."""
+    try:
+        for path in {folder / "optimizer.pt", folder / "scheduler.pt", *folder.glob("*.pt*")}:
+            check_file(path)
+        for path in {folder / "trainer_state.json", *folder.glob("*.json")}:
+            read_json(path)
+        for path in folder.glob("*.safetensors"):  # it need only open: the weights come from resume.pt
+            safe_open(path, "pt")
+    except (UserError, OSError, ValueError, SafetensorError):
+        raise UserError(f"{path} is missing or damaged. --restart starts over") from None
+
+
 def fit_with_trainer(
     build: Callable[..., Any],
     model: Any,
@@ -128,6 +144,7 @@ def fit_with_trainer(
     target: Artifact,
     dtype: torch.dtype,
     base: dict[str, Any],
+    watch: Watch = LOSS,
 ) -> RunResult:
     """Train with the Trainer that `build` makes, which draws its own batches; `objective` is for validation.
 
@@ -136,14 +153,15 @@ def fit_with_trainer(
     device, plan, options = device_of(model), source.plan, source.plan.options
     # The Trainer skips the data that it has seen by counting batches, so their size may not change.
     settings = source.resume_settings() | {"--batch_size": options.batch_size, "ranks": plan.ranks.size, "base": base}
-    run = Run(source, Saver(model, target, base, settings))
+    run = Run(source, Saver(model, target, base, settings), watch=watch)
 
     def validate() -> dict[str, float]:
         with autocast(device, dtype):
             return source.validate(HFModel(model), objective)
 
     with process_group(device), run.claim():
-        state = run.resume()
+        if state := run.resume():
+            _check_checkpoint(target.run_dir / state["folder"])
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(weights, options.learning_rate, betas=(0.9, 0.95), weight_decay=0.0)
         schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -156,5 +174,6 @@ def fit_with_trainer(
             arguments, callback = _arguments(plan, target.run_dir, device, dtype), _RunCallback(run, stop, validate)
             trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)
-            trainer.train(resume_from_checkpoint=str(target.run_dir / state["folder"]) if state else None)
+            with explain_full_disk(target.weights_path):
+                trainer.train(resume_from_checkpoint=str(target.run_dir / state["folder"]) if state else None)
     return run.result()

@@ -11,12 +11,20 @@ from xihe.adapters import METHODS
 from xihe.adapters.adapter import Adapter
 from xihe.adapters.projections import plain_weights
 from xihe.adapters.qlora import QLoRA
+from xihe.base.console import advice
 from xihe.base.errors import UserError
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
 from xihe.store.artifact import Artifact, Description, RoleFacts, check_name, warn_if_unfinished
 from xihe.store.checkpoint import Checkpoint
-from xihe.store.weights import load_tensors, load_trained_weights, save_tensors, weights_fingerprint
+from xihe.store.weights import (
+    Fingerprint,
+    is_intact,
+    load_tensors,
+    load_trained_weights,
+    save_tensors,
+    weights_fingerprint,
+)
 
 FORMAT_VERSION = 2  # version 1 has no source among its facts
 
@@ -28,14 +36,15 @@ class NewAdapter(Artifact):
     header: dict[str, Any]
 
     @classmethod
-    def on(cls, base: Checkpoint, adapter: Adapter, name: str) -> "NewAdapter":
+    def on(cls, base: Checkpoint, adapter: Adapter, name: str, fingerprint: str) -> "NewAdapter":
+        """`fingerprint` is that of the base's weights."""
         check_name(name)
         method = adapter.title.lower()
         header = {
             "format_version": FORMAT_VERSION,
             "method": method,
             "settings": {field.name: getattr(adapter, field.name) for field in fields(METHODS[method])},
-            "base": {"name": base.name, "role": base.role, "fingerprint": weights_fingerprint(base.weights_path)},
+            "base": {"name": base.name, "role": base.role, "fingerprint": fingerprint},
         }
         return cls(base.save_dir, base.name, f"{adapter.title}-{name}", header)
 
@@ -53,7 +62,7 @@ class StoredAdapter:
     def __init__(self, path: Path, save_dir: Path, name: str | None = None, role: str | None = None) -> None:
         """The base's `name` and `role` default to those that it was trained on."""
         if not path.is_file():
-            raise UserError(f"{path} is not a file. Name an adapter's .pth file; a peft folder needs --model_path")
+            raise UserError(f"{path} is not a file. Name an adapter's .pth file. import_model.py reads a peft folder")
         stored = load_tensors(path)
         try:
             if stored["format_version"] not in (1, FORMAT_VERSION):
@@ -83,8 +92,9 @@ class StoredAdapter:
     def load(self) -> XiheForCausalLM:
         """The base with the adapter attached."""
         warn_if_unfinished(self.label, self.run_dir)
-        base = self.base.load(rope_theta=self._facts.rope_theta, four_bit=isinstance(self.adapter, QLoRA))
-        if weights_fingerprint(self.base.weights_path) != self._fingerprint:
+        found, four_bit = Fingerprint(), isinstance(self.adapter, QLoRA)
+        base = self.base.load(rope_theta=self._facts.rope_theta, four_bit=four_bit, fingerprint=found)
+        if str(found) != self._fingerprint:
             raise self._wrong_base()
         model = self.adapter.apply(base, self.tokenizer())
         try:
@@ -108,11 +118,11 @@ class StoredAdapter:
             problem = f"{self.label} was trained on weights named {wanted.label} that {self.save_dir} no longer holds"
         for folder in [self.save_dir, *sorted((self.save_dir / "replaced").glob("*"), reverse=True)]:
             found = replace(wanted, save_dir=folder)
-            if found.weights_path.exists() and weights_fingerprint(found.weights_path) == self._fingerprint:
+            if is_intact(found.weights_path) and weights_fingerprint(found.weights_path) == self._fingerprint:
                 flags = ["--save_dir", folder, "--adapter_path", self.weights_path]  # the file knows its model and role
-                advice = f"Name no role, and use: {shlex.join(map(str, flags))}"
-                return UserError(f"{problem}.\nIts base is {found.weights_path}. {advice}")
+                use = advice(f" Name no role, and use: {shlex.join(map(str, flags))}")
+                return UserError(f"{problem}.\nIts base is {found.weights_path}.{use}")
         return UserError(
             f"{problem}.\nIts base is not in {self.save_dir} or {self.save_dir / 'replaced'} under that name. "
-            "Name the --save_dir and --role that hold it, or train the adapter again"
+            "Name the --save_dir and the role that hold it, or train the adapter again"
         )

@@ -5,7 +5,7 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from xihe.base.console import log
-from xihe.base.errors import UserError
-from xihe.base.files import locked
+from xihe.base.errors import UserError, explain_full_disk
+from xihe.base.files import Drafts, atomic_group, locked
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheConfig
 
@@ -57,16 +57,21 @@ def short_name(model_path: str) -> str:
     return re.sub(r"[^\w.-]", "_", Path(model_path).resolve().name).lstrip(".-")[:64] or "model"
 
 
-def new_replaced_folder(save_dir: Path) -> Path:
+@contextmanager
+def new_replaced_folder(save_dir: Path) -> Iterator[Path]:
+    """If nothing comes to be moved there, it is removed again."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in count():
         folder = save_dir / "replaced" / (f"{stamp}-{attempt}" if attempt else stamp)
-        try:
+        with suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
-    return folder
+            break
+    try:
+        yield folder
+    finally:
+        for empty in (*folder.iterdir(), folder, folder.parent):
+            with suppress(OSError):  # rmdir leaves a file, and a folder that holds any
+                empty.rmdir()
 
 
 def _earlier(run_dir: Path) -> Path:
@@ -122,16 +127,34 @@ class Artifact(ABC):
 
     @abstractmethod
     def write(self, path: Path, weights: dict[str, Tensor], description: Any) -> None:
-        """Store `weights` at `weights_path` or `best_path`, with the `description` that loading them needs."""
+        """Store `weights` in the draft of `weights_path` or `best_path`."""
+
+    @contextmanager
+    def saving(self, description: Any, is_first: bool) -> Iterator[tuple[Drafts, Path | None]]:
+        """Write the new files' drafts inside this. Until all of them are whole, nothing else changes.
+
+        A run's first save moves an earlier result to a folder under replaced/, which is yielded too.
+        """
+        with explain_full_disk(self.weights_path), ExitStack() as stack:
+            stack.enter_context(self._shared_files_lock())
+            earlier = self._earlier_result(description) if is_first else None
+            folder = stack.enter_context(new_replaced_folder(self.save_dir)) if earlier else None
+            with atomic_group(self.weights_path) as drafts:
+                if folder:
+                    self._set_aside(description, folder, drafts)
+                self._describe(description, drafts)
+                yield drafts, folder
+        if folder:
+            log(f"Moved the earlier {earlier} to {folder}")
 
     @contextmanager
     def storing(self, weights: dict[str, Tensor], description: Any) -> Iterator[None]:
         """Write weights that no run made, and set an earlier result aside. Inside, `run_dir` may be filled."""
-        with self.claim():
-            self.start_over(description)
-            self.set_aside(description)
-            self.write(self.weights_path, weights, description)
-            yield
+        with self.claim(description):
+            self.start_over()
+            with self.saving(description, is_first=True) as (drafts, _):
+                self.write(drafts.of(self.weights_path), weights, description)
+                yield
             if not any(self.run_dir.iterdir()):
                 self.run_dir.rmdir()
 
@@ -145,13 +168,13 @@ class Artifact(ABC):
         return self.role.endswith(BEST) or ("-" in self.role and any(path.exists() for path in others))
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, description: Any) -> Iterator[None]:
         """Hold this name for one run."""
         check_name(self.name)
         check_name(self.role)
         if self._name_is_reserved():
             raise UserError(f"the name {self.label} is reserved for other weights. Choose another")
-        with self._lock():
+        with self._lock(), self._keep_shape(description):
             try:
                 self._restore_run_dir()  # after a kill
                 yield
@@ -161,8 +184,8 @@ class Artifact(ABC):
     def _lock(self) -> AbstractContextManager[None]:
         return locked(self.run_dir.with_name(f".{self.label}.lock"), self.weights_path)
 
-    def start_over(self, description: Any) -> None:
-        """Make room for a new run's record. An earlier result stays in place, and usable, until `set_aside`."""
+    def start_over(self) -> None:
+        """Make room for a new run's record. An earlier result stays in place, and usable, until the first save."""
         if self.run_dir.exists() and (self.weights_path.exists() or self.resume_path.exists()):
             self.run_dir.rename(self._earlier_run_dir)
         shutil.rmtree(self.run_dir, ignore_errors=True)
@@ -174,22 +197,27 @@ class Artifact(ABC):
             shutil.rmtree(self.run_dir, ignore_errors=True)
             self._earlier_run_dir.rename(self.run_dir)
 
-    def set_aside(self, description: Any) -> Path | None:
-        """Move what a new result would overwrite into a new folder under replaced/, and return that."""
-        if not any(path.exists() for path in (self.weights_path, self.best_path, self._earlier_run_dir)):
-            return None
-        folder = self._new_replaced_folder()
-        self._move_to(folder, self._earlier_run_dir)
-        log(f"Moved the earlier {self.label} to {folder}")
-        return folder
+    def _earlier_result(self, description: Any) -> str | None:
+        """What a new result would overwrite, in words."""
+        exists = any(path.exists() for path in (self.weights_path, self.best_path, self._earlier_run_dir))
+        return self.label if exists else None
 
-    def _new_replaced_folder(self) -> Path:
-        return new_replaced_folder(self.save_dir)
+    def _set_aside(self, description: Any, folder: Path, drafts: Drafts) -> None:
+        self._move_to(folder, self._earlier_run_dir, drafts)
 
-    def _move_to(self, folder: Path, run_dir: Path) -> None:
+    def _move_to(self, folder: Path, run_dir: Path, drafts: Drafts) -> None:
         new = replace(self, save_dir=folder)
         moves = {self.weights_path: new.weights_path, self.best_path: new.best_path, run_dir: new.run_dir}
         for source, destination in moves.items():
-            if source.exists():
-                destination.parent.mkdir(exist_ok=True)
-                shutil.move(source, destination)
+            drafts.move_aside(source, destination)
+
+    # A role shares its model's config and tokenizer with the other roles. An adapter shares nothing.
+
+    def _keep_shape(self, description: Any) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _shared_files_lock(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _describe(self, description: Any, drafts: Drafts) -> None:  # noqa: B027
+        """Draft the shared files."""

@@ -2,22 +2,23 @@
 
 import glob
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock
 from torch import Tensor
 
 from xihe.adapters.qlora import quantized_model
-from xihe.base.console import log
 from xihe.base.errors import UserError
-from xihe.base.files import read_json, write_json, write_text
+from xihe.base.files import Drafts, read_json, write_json, write_text
 from xihe.data.tokenizer import ChatFormat, Tokenizer
 from xihe.model import XiheConfig, XiheForCausalLM
 from xihe.store.artifact import BEST, Artifact, Description, RoleFacts, warn_if_unfinished
-from xihe.store.weights import save_tensors, stream_tensors, weights_fingerprint
+from xihe.store.weights import Fingerprint, is_intact, map_tensors, save_tensors, stream_tensors, weights_fingerprint
 
 FORMAT_VERSION = 2  # version 1 lacks the chat format, the source and some config fields, whose defaults stand for it
 _CONFIG = "-config.json"
@@ -36,6 +37,11 @@ class _Stored(NamedTuple):
     config: XiheConfig
     chat_format: ChatFormat | None
     roles: dict[str, RoleFacts]
+
+
+def _shape(config: XiheConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What all of a model's roles have in common."""
+    return vars(config) | {"dropout": None, "rope_theta": None, "tokenizer": tokenizer.fingerprint}
 
 
 def _for_compute(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -106,7 +112,7 @@ class Checkpoint(Artifact):
         return Tokenizer.load(self.tokenizer_path, self._stored().chat_format)
 
     def stored_dtype(self) -> str:
-        dtypes = {str(tensor.dtype).removeprefix("torch.") for _, tensor in stream_tensors(self.weights_path)}
+        dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in map_tensors(self.weights_path).values()}
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def load(
@@ -115,16 +121,18 @@ class Checkpoint(Artifact):
         rope_theta: float | None = None,
         dtype: torch.dtype = torch.float32,
         four_bit: bool = False,
+        fingerprint: Fingerprint | None = None,
     ) -> XiheForCausalLM:
         """The model, on the CPU and in eval mode. `rope_theta` defaults to the one that it was trained with.
 
         A model that stays frozen may take the `dtype` that it will compute in, or have `four_bit` projections.
+        A `fingerprint` is given the stored weights as they pass.
         """
         warn_if_unfinished(self.label, self.run_dir)
         config = replace(self.config(), dropout=dropout, rope_theta=rope_theta or self.facts().rope_theta)
         tensors = (
             (name, tensor if four_bit and name.endswith("_proj.weight") else _for_compute(name, tensor, dtype))
-            for name, tensor in stream_tensors(self.weights_path)
+            for name, tensor in stream_tensors(self.weights_path, fingerprint)
         )
         try:
             if four_bit:
@@ -139,56 +147,77 @@ class Checkpoint(Artifact):
     def _name_is_reserved(self) -> bool:
         return super()._name_is_reserved() or not self._is_own_role()
 
+    def _stored_shape(self) -> dict[str, Any] | None:
+        return _shape(self._stored().config, self.tokenizer()) if self.config_path.exists() else None
+
     def _is_another_model(self, description: Description) -> bool:
-        if not self.config_path.exists():
-            return False
-        stored = self._stored().config
-        differs = stored != replace(description.config, dropout=stored.dropout, rope_theta=stored.rope_theta)
-        return differs or self.tokenizer().fingerprint != description.tokenizer.fingerprint
+        return self._stored_shape() not in (None, _shape(description.config, description.tokenizer))
 
     def holds(self, weights: dict[str, Tensor], description: Description) -> bool:
         """Whether storing these would change nothing."""
-        if not (self.weights_path.exists() and self.config_path.exists()) or self._is_another_model(description):
+        if not (self.config_path.exists() and is_intact(self.weights_path)) or self._is_another_model(description):
             return False
         same_facts = self._stored().roles.get(self.role) == description.facts
         return same_facts and weights_fingerprint(self.weights_path) == weights_fingerprint(weights)
 
-    def start_over(self, description: Description) -> None:
-        """A new shape moves the old model's other roles away, which must not happen under a run in progress."""
-        if self._is_another_model(description):
-            for run in self.run_dir.parent.glob(f"{glob.escape(self.name)}-*"):
-                other = self.as_role(run.name.removeprefix(f"{self.name}-"))
-                if other != self and other._is_own_role():
-                    with other._lock():
+    def _shared_files_lock(self) -> FileLock:
+        """Other roles may be training too."""
+        return FileLock(self.run_dir.with_name(f".{self.name}{_CONFIG}.lock"))
+
+    @property
+    def _live_shape_path(self) -> Path:
+        return self.run_dir.with_name(f".{self.label}.shape")
+
+    @contextmanager
+    def _keep_shape(self, description: Description) -> Iterator[None]:
+        """A new shape moves the model's other roles away, so runs of two shapes cannot go on under one name.
+
+        A run that has not saved yet is not in the config. So each leaves a note of its shape for as long as it lasts.
+        """
+        shape, runs, name = _shape(description.config, description.tokenizer), self.run_dir.parent, self.name
+        with self._shared_files_lock():
+            labels = {path.name for path in runs.glob(f"{glob.escape(name)}-*")}
+            labels |= {path.stem[1:] for path in runs.glob(f".{glob.escape(name)}-*.shape")}
+            stored = self._stored_shape()
+            for other in (self.as_role(label.removeprefix(f"{name}-")) for label in labels - {self.label}):
+                note = other._live_shape_path
+                if other._is_own_role() and (read_json(note) if note.exists() else stored or shape) != shape:
+                    with other._lock():  # refused if that run is alive
                         pass
-        super().start_over(description)
+            write_json(self._live_shape_path, shape)
+        try:
+            yield
+        finally:
+            with self._shared_files_lock():
+                self._live_shape_path.unlink(missing_ok=True)
 
-    def _new_replaced_folder(self) -> Path:
-        """A folder that works as a --save_dir."""
-        folder = super()._new_replaced_folder()
-        for path in (self.config_path, self.tokenizer_path):
-            if path.exists():
-                shutil.copy(path, folder)
-        return folder
+    def _earlier_result(self, description: Description) -> str | None:
+        if self._is_another_model(description):
+            return f"{self.name}, which has another shape or tokenizer,"
+        return super()._earlier_result(description)
 
-    def set_aside(self, description: Description) -> Path | None:
-        """A new shape or tokenizer would strand the other roles, so then they all move."""
-        if not self._is_another_model(description):
-            return super().set_aside(description)
-        folder = self._new_replaced_folder()
-        for old in {self, *map(self.as_role, self.roles())}:
-            old._move_to(folder, old._earlier_run_dir if old == self or old._earlier_run_dir.exists() else old.run_dir)
-        self.config_path.unlink()
-        log(f"Moved the earlier {self.name}, which has another shape or tokenizer, to {folder}")
-        return folder
+    def _set_aside(self, description: Description, folder: Path, drafts: Drafts) -> None:
+        """`folder` will work as a --save_dir. A new shape or tokenizer would strand the other roles, so all move."""
+        is_another = self._is_another_model(description)
+        for old in {self, *map(self.as_role, self.roles() if is_another else [])}:
+            was_started_over = old == self or old._earlier_run_dir.exists()
+            old._move_to(folder, old._earlier_run_dir if was_started_over else old.run_dir, drafts)
+        for path in filter(Path.exists, (self.config_path, self.tokenizer_path)):
+            if is_another:
+                drafts.move_aside(path, folder / path.name)
+            else:
+                shutil.copy(path, drafts.of(folder / path.name))
+
+    def _describe(self, description: Description, drafts: Drafts) -> None:
+        config, tokenizer, facts = description
+        if self.config_path.exists() and self.config_path not in drafts.moves:
+            shape, chat_format, roles = self._stored()
+        else:
+            shape, chat_format, roles = replace(config, dropout=0.0), tokenizer.chat_format, {}
+        described = {role: vars(known) for role, known in (roles | {self.role: facts}).items()}
+        rest = {"roles": described, "chat_format": chat_format and vars(chat_format)}
+        write_text(drafts.of(self.tokenizer_path), tokenizer.definition)
+        write_json(drafts.of(self.config_path), {"format_version": FORMAT_VERSION, **vars(shape), **rest})
 
     def write(self, path: Path, weights: dict[str, Tensor], description: Description) -> None:
-        config, tokenizer, facts = description
-        with FileLock(self.run_dir.with_name(f".{self.name}{_CONFIG}.lock")):  # other roles may be training too
-            new = _Stored(replace(config, dropout=0.0), tokenizer.chat_format, {})
-            shape, chat_format, roles = self._stored() if self.config_path.exists() else new
-            described = {role: vars(known) for role, known in (roles | {self.role: facts}).items()}
-            rest = {"roles": described, "chat_format": chat_format and vars(chat_format)}
-            write_text(self.tokenizer_path, tokenizer.definition)
-            write_json(self.config_path, {"format_version": FORMAT_VERSION, **vars(shape), **rest})
         save_tensors(path, weights)

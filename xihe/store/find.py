@@ -1,5 +1,6 @@
 """Finding a saved model, by name or by flags. What is found has `load()`, `tokenizer()` and `facts()`."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,12 +25,16 @@ def saved_files(save_dir: Path) -> dict[str, Path]:
 def find_model(save_dir: Path, name: str | None) -> str:
     names = model_names(save_dir)
     if not names:
+        nearby = (*sorted(save_dir.glob("*/")), ModelOptions.save_dir, *sorted(ModelOptions.save_dir.glob("*/")))
+        if flags := {f"--save_dir {shlex.quote(str(folder))}": None for folder in nearby if model_names(folder)}:
+            raise UserError(f"there is no model in {save_dir} itself. Use {' or '.join(flags)}")
         raise UserError(
             f"there is no model in {save_dir}. Run pretrain.py or import_model.py first, or name another --save_dir"
         )
-    if name not in names and (name or len(names) > 1):
-        problem = f"has no model named {name}" if name else "holds several models"
-        raise UserError(f"{save_dir} {problem}. Choose with --model_name: {', '.join(names)}")
+    if name and name not in names:  # it may be a teacher's, which has another flag
+        raise UserError(f"{save_dir} has no model named {name}. Choose among: {', '.join(names)}")
+    if not name and len(names) > 1:
+        raise UserError(f"{save_dir} holds several models. Choose with --model_name: {', '.join(names)}")
     return name or names[0]
 
 

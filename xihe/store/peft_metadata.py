@@ -19,6 +19,14 @@ def write_peft_metadata(adapter: Path, metadata: dict[str, Any]) -> None:
     write_json(adapter / _NAME, {"format_version": _VERSION, **metadata})
 
 
+def check_weights(folder: Path) -> None:
+    """safetensors has no checksum, so a folder that Xihe trained has the fingerprint of its own weights."""
+    if (wanted := read_peft_metadata(folder).get("fingerprint")) and wanted != base_fingerprint(folder):
+        raise UserError(
+            f'the weights in {folder} are damaged. If you changed them yourself, remove "fingerprint" from its {_NAME}'
+        )
+
+
 def read_peft_metadata(adapter: Path) -> dict[str, Any]:
     """Empty for an adapter that Xihe did not write."""
     try:

@@ -1,22 +1,30 @@
 """A run's folder: its record (run.json), its log (metrics.jsonl) and, until it finishes, its resume state."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from xihe.adapters import METHODS
+from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import read_json, write_json
 from xihe.store.artifact import Artifact
-from xihe.store.weights import load_tensors, save_tensors
+from xihe.store.weights import load_tensors, map_tensors, save_tensors
 
 RECORD_VERSION = 1
 RESUME_VERSION = 2
 
 
 def read_record(run_dir: Path) -> dict[str, Any]:
-    """Empty for weights that have no record."""
-    return read_json(run_dir / "run.json") if (run_dir / "run.json").exists() else {}
+    """Empty for weights that have no record, or a damaged one."""
+    try:
+        return read_json(run_dir / "run.json")
+    except FileNotFoundError:
+        return {}
+    except ValueError:
+        log(f"{run_dir / 'run.json'} is damaged, and is ignored.")
+        return {}
 
 
 def write_record(run_dir: Path, record: dict[str, Any]) -> None:
@@ -24,9 +32,14 @@ def write_record(run_dir: Path, record: dict[str, Any]) -> None:
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    path = run_dir / "metrics.jsonl"
-    *lines, _unfinished = (path.read_text(encoding="utf-8") if path.exists() else "").split("\n")
-    return [json.loads(line) for line in lines]
+    path, rows = run_dir / "metrics.jsonl", []
+    *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    for line in lines:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    if len(rows) < len(lines):
+        log(f"{path} has {len(lines) - len(rows):,} damaged line(s), which are left out.")
+    return rows
 
 
 def with_initial_loss(rows: list[dict[str, Any]], initial_val_loss: float | None) -> list[dict[str, Any]]:
@@ -34,16 +47,16 @@ def with_initial_loss(rows: list[dict[str, Any]], initial_val_loss: float | None
     return rows if initial_val_loss is None else [{"step": 0, "val_loss": initial_val_loss}, *rows]
 
 
-def write_resume_state(target: Artifact, state: dict[str, Any]) -> None:
-    save_tensors(target.resume_path, {"format_version": RESUME_VERSION, **state})
+def write_resume_state(path: Path, state: dict[str, Any]) -> None:
+    save_tensors(path, {"format_version": RESUME_VERSION, **state})
 
 
-def read_resume_state(target: Artifact) -> dict[str, Any] | None:
+def read_resume_state(target: Artifact, settings_only: bool = False) -> dict[str, Any] | None:
     """The state of an interrupted run. A finished run leaves none."""
     if not target.resume_path.exists():
         return None
     try:
-        state = load_tensors(target.resume_path)
+        state = (map_tensors if settings_only else load_tensors)(target.resume_path)
     except UserError as error:
         raise UserError(f"{error}. Remove it to start over") from None
     if state.get("format_version") not in (1, RESUME_VERSION):

@@ -39,7 +39,9 @@ class Seen:
                 raise ValueError("it needs a newer Xihe")
             stages = tuple(folder / f"{number}.npy" for number in range(index["stages"]))
             for stage in stages:
-                np.load(stage, mmap_mode="r")
+                hashes = np.load(stage, mmap_mode="r")
+                if not (hashes[:-1] < hashes[1:]).all():  # damage to sorted hashes puts them out of order
+                    raise ValueError(f"{stage.name} is damaged")
             return cls(stages, index["complete"])
         except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
             if folder.exists():

@@ -1,9 +1,11 @@
 """Files of tensors, and which weights a run saves: all of a model's, or only its adapter's."""
 
 import hashlib
+import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,27 +16,83 @@ from xihe.base.files import atomic_write
 _MAPPED_BYTES = 1 << 28
 
 
-def load_tensors(path: Path, mmap: bool = False) -> dict[str, Any]:
+class Fingerprint:
+    """Of the values of tensors, so that it outlives any change in how they are stored."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self._digest.update(name.encode())
+        for part in tensor.detach().flatten().split(1 << 20):
+            self._digest.update(part.float().cpu().contiguous().numpy().data)
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+
+def verify_checksums(file: IO[bytes]) -> None:
+    """torch.save writes a zip archive with a CRC for each tensor, but torch.load never looks at them."""
+    if file.read(1) == b"\x80":  # a bare pickle, as torch wrote before 1.6, has none
+        return
+    with zipfile.ZipFile(file) as archive:
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(damaged)
+
+
+@contextmanager
+def _explain_damage(path: Path) -> Iterator[None]:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        yield
+    except PermissionError:
+        raise
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"{path} is damaged, or is not a Xihe file ({type(error).__name__})") from None
 
 
-def stream_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+def check_file(path: Path) -> None:
+    with _explain_damage(path), path.open("rb") as file:
+        verify_checksums(file)
+
+
+def is_intact(path: Path) -> bool:
+    """False also for a file that is not there."""
+    try:
+        check_file(path)
+    except UserError:
+        return False
+    return True
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    check_file(path)
+    with _explain_damage(path):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def map_tensors(path: Path) -> dict[str, Any]:
+    """For a look at names, shapes and settings. The tensors are neither read nor checked."""
+    with _explain_damage(path):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def stream_tensors(path: Path, fingerprint: Fingerprint | None = None) -> Iterator[tuple[str, Tensor]]:
     """A state dict's tensors in the order of their names, mapped from the file. Copy those that you keep.
 
     The file is mapped anew now and then, since pages that were read count as memory until it is unmapped.
     """
-    before, tensors, size = path.stat(), load_tensors(path, mmap=True), 0
+    check_file(path)
+    before, tensors, size = path.stat(), map_tensors(path), 0
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise UserError(f"{path} does not hold a model's weights")
     for name in sorted(tensors):
         if size > _MAPPED_BYTES:
-            tensors, size = load_tensors(path, mmap=True), 0
+            tensors, size = map_tensors(path), 0
             if path.stat().st_mtime_ns != before.st_mtime_ns:
                 raise UserError(f"{path} was replaced while it was being read. Try again")
         size += tensors[name].nbytes
+        if fingerprint:
+            fingerprint.add(name, tensors[name])
         yield name, tensors[name]
 
 
@@ -59,10 +117,8 @@ def load_trained_weights(model: nn.Module, saved: dict[str, Tensor]) -> None:
 
 
 def weights_fingerprint(weights: dict[str, Tensor] | Path) -> str:
-    """Of the values in a state dict or its file, so that it outlives any change in how they are stored."""
-    digest = hashlib.sha256()
+    """Of a state dict or its file."""
+    fingerprint = Fingerprint()
     for name, tensor in stream_tensors(weights) if isinstance(weights, Path) else sorted(weights.items()):
-        digest.update(name.encode())
-        for part in tensor.detach().flatten().split(1 << 20):
-            digest.update(part.float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:16]
+        fingerprint.add(name, tensor)
+    return str(fingerprint)

@@ -12,6 +12,8 @@ from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.dataset import train_and_validation
 from xihe.store.adapter import NewAdapter
+from xihe.store.artifact import check_name
+from xihe.store.weights import Fingerprint
 from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
 from xihe.training.options import FinetuneOptions
@@ -36,12 +38,13 @@ class AdapterOptions(FinetuneOptions):
 
 
 def tune_adapter(adapter: Adapter, name: str, options: AdapterOptions) -> RunResult:
-    start = find_start(options)
-    options = options.with_defaults_for(start)
-    stage = Stage(NewAdapter.on(start, adapter, name), start.tokenizer(), start, start.run_dir)
-    train, validation = train_and_validation("chat", stage.tokenizer, options)
+    check_name(name)
+    start, options = find_start(options)
+    tokenizer, fingerprint = start.tokenizer(), Fingerprint()
+    train, validation = train_and_validation("chat", tokenizer, options)
     dtype = choose_dtype(options.dtype, choose_device(options.device), start.config().hidden_size)
-    base = start.load(options.dropout, options.rope_theta, dtype, four_bit=isinstance(adapter, QLoRA))
+    base = start.load(options.dropout, options.rope_theta, dtype, isinstance(adapter, QLoRA), fingerprint)
+    stage = Stage(NewAdapter.on(start, adapter, name, str(fingerprint)), tokenizer, start, start.run_dir)
     torch.manual_seed(options.seed)
-    model = adapter.apply(base, stage.tokenizer)
-    return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)
+    model = adapter.apply(base, tokenizer)
+    return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage, dtype)

@@ -57,16 +57,21 @@ def train_step(
 
 
 def fit(
-    model: XiheForCausalLM, source: UpdateSource, objective: Objective, options: TrainOptions, stage: Stage
+    model: XiheForCausalLM,
+    source: UpdateSource,
+    objective: Objective,
+    options: TrainOptions,
+    stage: Stage,
+    dtype: torch.dtype | None = None,  # from a stage that had to choose it already
 ) -> RunResult:
     """Train `model` and write it as `stage.target`, resuming if an earlier run of it was interrupted.
 
     After Ctrl-C or SIGTERM it saves, and raises Interrupted.
     """
     device, plan = choose_device(options.device), source.plan
-    dtype = choose_dtype(options.dtype, device, model.config.hidden_size)
+    dtype = dtype or choose_dtype(options.dtype, device, model.config.hidden_size)
     model.gradient_checkpointing = options.gradient_checkpointing
-    run, run_dir = Run(source, stage.saver(model, source), stage.best), stage.target.run_dir
+    run, run_dir = Run(source, stage.saver(model, source), stage.best, stage.watch), stage.target.run_dir
 
     with explain_out_of_memory(options), process_group(device), run.claim(dry_run=options.dry_run):
         model.to(device).train()

@@ -3,6 +3,7 @@
 There each rank writes its own shards. Either form loads on any number of ranks, sharded or not.
 """
 
+import io
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xihe.base.errors import UserError
+from xihe.base.errors import UserError, explain_full_disk
+from xihe.store.weights import verify_checksums
 from xihe.training.optim import Optimizer
 from xihe.training.parallel import is_sharded, shard_like
 
@@ -45,8 +47,9 @@ def store_optimizer(optimizer: Optimizer, run_dir: Path, step: int) -> dict[str,
     for name, entry, key, _ in _moments(optimizer, state):
         shards[name], entry[key] = entry[key], None
     # A new folder each time. The resume file names it only once it is complete, so a kill leaves the last one valid.
-    state_dict_saver.save(shards, checkpoint_id=run_dir / f"{_FOLDER}{step}")
-    return {"optimizer": state, "folder": f"{_FOLDER}{step}"}
+    with explain_full_disk(folder := run_dir / f"{_FOLDER}{step}"):
+        state_dict_saver.save(shards, checkpoint_id=folder)
+    return {"optimizer": state, "folder": folder.name}
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -69,7 +72,11 @@ def _read_shards(folder: Path, into: dict[str, Tensor]) -> None:
                 return _IndexUnpickler(file).load()
 
     try:
-        Reader(folder).read_metadata()  # here we can explain a failure; inside, torch would log a traceback
+        index = Reader(folder).read_metadata()  # here we can explain a failure; inside, torch would log a traceback
+        for shard in index.storage_data.values():  # each is what torch.save writes, at its place in a rank's file
+            with (folder / shard.relative_path).open("rb") as file:
+                file.seek(shard.offset)
+                verify_checksums(io.BytesIO(file.read(shard.length)))
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that one process reads it all
             state_dict_loader.load(into, storage_reader=Reader(folder))
     except (Exception, CheckpointException) as error:  # a damaged file can raise nearly anything

@@ -83,6 +83,7 @@ class TrainOptions(RunOptions, ModelOptions):
 @dataclass(kw_only=True)
 class FinetuneOptions(TrainOptions):
     usual_start: ClassVar[str] = "Base"
+    later_start: ClassVar[str | None] = None  # a role that takes its place, if it descends from it
 
     init_from: str = option("", "role to start from (default: Base, or else the imported weights)")
     optimizer: Literal["muon", "adamw"] = option_by_origin("muon", "adamw", "muon is for hidden matrices")

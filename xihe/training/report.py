@@ -5,6 +5,8 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from importlib.metadata import version
@@ -15,7 +17,7 @@ from typing import Any
 import torch
 
 from xihe import ROOT, __version__
-from xihe.base.console import log, progress_bar
+from xihe.base.console import advice, log, progress_bar
 from xihe.base.devices import peak_memory
 from xihe.base.files import atomic_write, write_jsonl
 from xihe.store.artifact import Artifact
@@ -57,7 +59,9 @@ class Report:
         self.run_dir = run_dir = target.run_dir
         self.best = f"val_{best}"
         self.rows = [row for row in read_metrics(run_dir) if row["step"] <= progress.step]
-        write_jsonl(run_dir / "metrics.jsonl", self.rows)
+        self.failed: set[str] = set()
+        with self._expendable("metrics.jsonl"):
+            write_jsonl(run_dir / "metrics.jsonl", self.rows)
         earlier = read_record(run_dir)
         self.began = time.perf_counter() - earlier.get("wall_seconds", 0)
         self.facts = {
@@ -86,6 +90,18 @@ class Report:
         self.bar = progress_bar(total=plan.steps, initial=progress.step, unit=" updates", smoothing=0.05)
         self.write_status("running")
 
+    @contextmanager
+    def _expendable(self, what: str) -> Iterator[None]:
+        """No record is worth the training that would be lost if its failure ended the run."""
+        try:
+            yield
+        except Exception as error:
+            if what not in self.failed:
+                log(f"Could not write {what}, and going on without it: {error.__cause__ or error}")
+            self.failed.add(what)
+        else:
+            self.failed.discard(what)
+
     def add(self, scores: dict[str, float], tokens_per_second: float) -> None:
         step, plan = self.progress.step, self.plan
         row: dict[str, Any] = {
@@ -96,8 +112,12 @@ class Report:
             "tokens_per_second": tokens_per_second,
         }
         self.rows.append(row)
-        with (self.run_dir / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        with self._expendable((path := self.run_dir / "metrics.jsonl").name):
+            if path.name in self.failed:  # it lacks lines, and may end in half of one
+                write_jsonl(path, self.rows)
+            else:
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(row) + "\n")
         self._track([row])
         left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
         rate = f"{row['tokens_per_second']:,.0f} tokens/s"
@@ -112,23 +132,27 @@ class Report:
 
     def _track(self, rows: list[dict[str, Any]]) -> None:
         for tracker, row in product(self.trackers, rows):
-            tracker.add(row)
+            with self._expendable(f"to {self.plan.options.report_to}"):
+                tracker.add(row)
 
     def write_status(self, status: str) -> None:
         spent = {"wall_seconds": time.perf_counter() - self.began, "peak_memory_bytes": peak_memory(self.device)}
         progress = {f"best_{self.best}" if key == "best_score" else key: x for key, x in vars(self.progress).items()}
-        write_record(self.run_dir, {"status": status, **progress, **spent, **self.facts})
+        with self._expendable("run.json"):
+            write_record(self.run_dir, {"status": status, **progress, **spent, **self.facts})
 
     def _plot(self) -> None:
         if self.rows:
-            plot_losses(with_initial_loss(self.rows, self.progress.initial_val_loss), self.run_dir / "loss.png")
+            with self._expendable("loss.png"):
+                plot_losses(with_initial_loss(self.rows, self.progress.initial_val_loss), self.run_dir / "loss.png")
 
     def close(self, status: str) -> None:
         self.bar.close()
         self.write_status(status)
         self._plot()
         for tracker in self.trackers:
-            tracker.close(status)
+            with self._expendable(f"to {self.plan.options.report_to}"):
+                tracker.close(status)
 
     def print_result(self) -> None:
         progress, target = self.progress, self.target
@@ -136,7 +160,8 @@ class Report:
         if progress.best_step not in (None, progress.step):
             print(f"{self.best} was best at step {progress.best_step} ({progress.best_score:.4f}): {target.best_path}")
         if (before := progress.initial_val_loss) and (after := progress.val_loss) and after > before:
-            log(f"val_loss rose from {before:.4f} to {after:.4f}. Try a lower --learning_rate, or fewer updates.")
+            mend = advice(" Try a lower --learning_rate, or fewer updates.")
+            log(f"val_loss rose from {before:.4f} to {after:.4f}.{mend}")
 
 
 def plot_losses(rows: list[dict[str, Any]], path: Path) -> None:

@@ -2,20 +2,23 @@
 
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from xihe.base.console import log
+from xihe.base.console import advice, log
 from xihe.base.devices import device_name, device_of
 from xihe.base.errors import UserError
 from xihe.base.interrupts import Interrupted, StopRequest, deferred_signals
+from xihe.dataset import Pairs
 from xihe.store.artifact import Artifact
 from xihe.store.weights import trained_weights
+from xihe.training.divergence import RANDOM_LOSS, Diverged, Divergence
 from xihe.training.objective import Metric, StepStats
 from xihe.training.parallel import full_tensor
 from xihe.training.report import Progress, Report
@@ -31,6 +34,18 @@ class BestMetric(NamedTuple):
 
 
 LOWEST_LOSS = BestMetric("loss", greater_is_better=False)
+
+Watch = Callable[[dict[str, float]], float]  # from a step's metrics, the loss per token that would show a blow-up
+LOSS: Watch = itemgetter("loss")
+
+
+def chosen_token_loss(pairs: Pairs, beta: float, length_normalize: bool) -> Watch:
+    """How far the chosen answers' loss per token is above the reference's.
+
+    DPO's own loss would not do: it jumps on one long pair, and is zero for a wrecked model that ranks them rightly.
+    """
+    length = 1 if length_normalize else float(pairs.chosen.samples["targets"].mean())
+    return lambda metrics: -metrics["chosen_reward"] / beta / length
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,9 @@ class RunResult:
 class Run:
     """Every rank has one, and all take the same decisions. Only the first reports and writes."""
 
-    def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS) -> None:
+    def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS, watch: Watch = LOSS) -> None:
         self.source, self.saver, self.best = source, saver, best
+        self.watch, self.divergence = watch, Divergence(start=0.0)
         self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
         self.progress = Progress()
         self.unlogged = StepStats()  # the sums since the last log line
@@ -69,7 +85,7 @@ class Run:
     @contextmanager
     def claim(self, dry_run: bool = False) -> Iterator[None]:
         """Hold the target's name, so that no other run writes it."""
-        with self.saver.target.claim() if self.ranks.rank == 0 and not dry_run else nullcontext():
+        with self.saver.target.claim(self.saver.description) if self.ranks.rank == 0 and not dry_run else nullcontext():
             self.ranks.barrier()
             yield
 
@@ -80,6 +96,7 @@ class Run:
             self.progress, unlogged = Progress(**state["progress"]), state["unlogged"]
             metrics = {name: Metric(*pair) for name, pair in unlogged["metrics"].items()}
             self.unlogged = StepStats(metrics, unlogged["tokens"], unlogged["seconds"])
+            self.divergence = Divergence(self.progress.initial_val_loss or RANDOM_LOSS)
             log(f"Resuming {self.saver.target.label} after step {self.step} (--restart starts over)")
         return state
 
@@ -97,18 +114,15 @@ class Run:
         }
         if self.ranks.rank == 0:
             if self.step == 0:
-                target.start_over(self.saver.description)
+                target.start_over()
             self.report = Report(target, self.plan, self.progress, self.best.name, device_of(model), facts)
         status = "failed"
         try:
             with deferred_signals() as stop:
                 yield stop
             status = "finished" if self.is_finished else "interrupted"
-        except FloatingPointError as error:
-            raise UserError(
-                f"{error} is not finite after {self.step} update(s), so nothing more was saved.\n"
-                "Try a lower --learning_rate or another --dtype, with --restart."
-            ) from None
+        except (FloatingPointError, Diverged) as error:
+            raise self._blew_up(error) from None
         finally:
             if self.report:
                 self.report.close(status)
@@ -118,11 +132,21 @@ class Run:
         if self.report:
             self.report.print_result()
 
+    def _blew_up(self, error: Exception) -> UserError:
+        rate, overflowed = self.options.learning_rate, isinstance(error, FloatingPointError)
+        mend = f"\nTry a lower --learning_rate, such as {rate / 10:g}{', or another --dtype' * overflowed}"
+        return UserError(
+            f"the run blew up at a learning rate of {rate:g}: {error}{' is not finite' * overflowed} after "
+            f"{self.step} update(s). {self.saver.what_is_kept()}"
+            + advice(f"{mend}{', with --restart' * self.saver.has_saved}.")
+        )
+
     def advance(self, stats: StepStats) -> None:
         self.progress.step += 1
         self.progress.tokens += stats.tokens
         self.progress.seconds += stats.seconds
         self.unlogged, self.validation = self.unlogged + stats, {}
+        self.divergence.add(self.watch(stats.means()))
         if self.report:
             self.report.bar.update()
 
@@ -132,7 +156,7 @@ class Run:
 
     def log_start(self, metrics: dict[str, float]) -> None:
         """The starting weights' validation, against which the later ones show gain or damage."""
-        self.progress.initial_val_loss = metrics["loss"]
+        self.progress.initial_val_loss, self.divergence.start = metrics["loss"], self.watch(metrics)
         log(f"step 0/{self.plan.steps}  val_loss {metrics['loss']:.4f}")
 
     def validation_is_due(self) -> bool:
@@ -143,6 +167,9 @@ class Run:
         if not math.isfinite(metrics["loss"]):
             raise FloatingPointError("the validation loss")
         self.validation, self.progress.val_loss = metrics, metrics["loss"]
+        self.divergence.validation = self.watch(metrics)
+        if self.divergence.is_high():
+            return
         score, best = metrics[self.best.name], self.progress.best_score
         if best is None or (score > best if self.best.greater_is_better else score < best):
             self.progress.best_score, self.progress.best_step = score, self.step
@@ -157,15 +184,17 @@ class Run:
         self.unlogged = StepStats()
 
     def should_stop(self, stop: StopRequest) -> bool:
-        """Whether any rank has received a signal. Every rank must ask."""
+        """Whether any rank has received a signal. Every rank must ask. A run that blew up ends here."""
         received = stop.signal
         if self.ranks.any(received != 0, device_of(self.saver.model)):
             self.stop_signal = received or signal.SIGTERM
+        self.divergence.check(is_last=self.is_finished or self.stop_signal != 0)
         return self.stop_signal != 0
 
     def save_is_due(self) -> bool:
-        wanted = self.stop_signal != 0 or self.progress.best_step == self.step
-        return self.step > 0 and (wanted or self.plan.is_due(self.step, self.options.save_interval))
+        wanted = self.is_finished or self.stop_signal != 0 or self.progress.best_step == self.step
+        is_routine = self.plan.is_due(self.step, self.options.save_interval) and not self.divergence.is_high()
+        return self.step > 0 and (wanted or is_routine)
 
     def save(self, state: dict[str, Any]) -> None:
         """`state` is what the trainer itself needs in order to resume. Every rank must call this."""

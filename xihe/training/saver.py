@@ -1,6 +1,7 @@
 """Saving a run, and picking an interrupted one up again."""
 
 import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Saver:
         self.model, self.target, self.description, self.start = model, target, description, start
         self.settings = settings
         self.has_saved = False
+        self.moved_to: Path | None = None  # where an earlier result went
         self.source_dir: str | None = None  # where the starting weights went, if this run took their place
 
     def resume(self) -> dict[str, Any]:
@@ -52,25 +54,28 @@ class Saver:
         """
         if not all(torch.isfinite(tensor).all() for tensor in weights.values()):
             raise FloatingPointError("a weight")
-        target = self.target
-        if not self.has_saved:
-            self._replace_earlier_result()
-        if is_best:
-            target.write(target.best_path, weights, self.description)
-        if training is not None:
-            state = {"settings": self.settings, "source_dir": self.source_dir, "weights": weights, "training": training}
-            write_resume_state(target, state)
-        target.write(target.weights_path, weights, self.description)
+        target, start, description = self.target, self.start, self.description
+        with target.saving(description, is_first=not self.has_saved) as (drafts, moved_to):
+            if start and moved_to and start.is_rewritten_by(target):
+                folder = moved_to if start.save_dir == target.save_dir else start.save_dir
+                self.source_dir = folder.relative_to(target.save_dir).as_posix()
+            if is_best:
+                target.write(drafts.of(target.best_path), weights, description)
+            if training is not None:
+                state = {"settings": self.settings, "source_dir": self.source_dir, "training": training}
+                write_resume_state(drafts.of(target.resume_path), state | {"weights": weights})
+            target.write(drafts.of(target.weights_path), weights, description)
+        self.has_saved, self.moved_to = True, self.moved_to or moved_to
         if training is None:
             target.resume_path.unlink(missing_ok=True)
         for folder in (*target.run_dir.glob("optimizer-*"), *target.run_dir.glob("checkpoint-*")):  # FSDP's, Trainer's
             if folder.name != (training or {}).get("folder"):
                 shutil.rmtree(folder)
 
-    def _replace_earlier_result(self) -> None:
-        start, target = self.start, self.target
-        moved_to = target.set_aside(self.description)
-        if start and moved_to and start.is_rewritten_by(target):
-            folder = moved_to if start.save_dir == target.save_dir else start.save_dir
-            self.source_dir = folder.relative_to(target.save_dir).as_posix()
-        self.has_saved = True
+    def what_is_kept(self) -> str:
+        """For a run that has to stop without saving."""
+        path = self.target.weights_path
+        if not self.has_saved:
+            return f"Nothing was saved, and {path} is unchanged." if path.exists() else "Nothing was saved."
+        earlier = f", and the result that it replaced is in {self.moved_to}" if self.moved_to else ""
+        return f"{path} is its last save before that{earlier}."

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch
 
-from xihe.base.console import is_main_process
+from xihe.base.console import advice, is_main_process
 from xihe.base.devices import device_name, peak_memory
 from xihe.base.errors import UserError
 from xihe.training.objective import StepStats
@@ -42,4 +42,4 @@ def explain_out_of_memory(options: RunOptions) -> Iterator[None]:
     except RuntimeError as error:  # only CUDA's has a class of its own
         if not any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")):
             raise
-        raise UserError(f"the run is out of memory. {_smaller_batches(options)}") from None
+        raise UserError("the run is out of memory" + advice(f". {_smaller_batches(options)}")) from None
