@@ -9,9 +9,10 @@ from xihe.base.flags import option, option_by_origin
 from xihe.dataset import train_and_validation
 from xihe.objectives.dpo import DPO, PAIR_LENGTH, PairUpdates
 from xihe.store.find import AdapterChoice
+from xihe.training.divergence import chosen_token_loss
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
-from xihe.training.run import RunResult, chosen_token_loss
+from xihe.training.run import RunResult
 from xihe.training.stage import find_start, stage_from
 
 
@@ -42,7 +43,7 @@ def main(options: Options) -> RunResult:
     else:
         model = start.load(rope_theta=options.rope_theta)
     train, validation = train_and_validation("pair", stage.tokenizer, options)
-    stage = replace(stage, watch=chosen_token_loss(train, options.beta, options.length_normalize))
+    stage = replace(stage, watch=chosen_token_loss(options.beta, options.length_normalize))
     return fit(model, PairUpdates(train, validation, options), options.loss, options, stage)
 
 

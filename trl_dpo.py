@@ -12,8 +12,9 @@ from xihe.base.flags import REQUIRED, option
 from xihe.dataset import train_and_validation
 from xihe.objectives.dpo import DPO, PAIR_LENGTH, pair_log_probs
 from xihe.store.artifact import short_name
+from xihe.training.divergence import chosen_token_loss
 from xihe.training.options import RunOptions
-from xihe.training.run import RunResult, chosen_token_loss
+from xihe.training.run import RunResult
 from xihe.training.updates import DatasetUpdates
 
 
@@ -46,7 +47,7 @@ def main(options: Options) -> RunResult:
     target = ModelFolder(options.save_dir, short_name(path), f"TRL-{options.save_as}", model, path)
     build = dpo_trainer(train, reference, their_tokenizer, options)
     source, base = DatasetUpdates(train, validation, options), {"base_fingerprint": base_fingerprint(path)}
-    watch = chosen_token_loss(train, options.beta, options.length_normalize)
+    watch = chosen_token_loss(options.beta, options.length_normalize)
     return fit_with_trainer(build, model, source, options.loss, target, dtype, base, watch)
 
 

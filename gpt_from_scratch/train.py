@@ -13,7 +13,7 @@ from gpt_from_scratch.backend import choose_backend
 from gpt_from_scratch.checkpoint import Checkpoint, Progress
 from gpt_from_scratch.corpus import Corpus, read_corpus
 from gpt_from_scratch.flags import DeviceFlags
-from gpt_from_scratch.model import GPT, Config, init_params
+from gpt_from_scratch.model import GPT, Batch, Config, init_params
 from gpt_from_scratch.optim import AdamW, learning_rate, train_step
 from gpt_from_scratch.storage import lock_folder
 from gpt_from_scratch.windows import Windows
@@ -23,7 +23,7 @@ from xihe.base.errors import UserError
 from xihe.base.files import Drafts, atomic_group
 from xihe.base.flags import REQUIRED, option
 from xihe.base.interrupts import Interrupted, deferred_signals
-from xihe.training.divergence import Diverged, Divergence
+from xihe.training.divergence import PROBE_SAMPLES, Diverged, Divergence
 
 BEST, LATEST = "best.npz", "latest.npz"
 
@@ -94,7 +94,7 @@ class Trainer:
     def __init__(self, options: Options, corpus: Corpus, start: Checkpoint) -> None:
         xp = choose_backend(options.device, options.tf32)
         self.options, self.progress = options, start.progress
-        self.has_saved, self.divergence = start.progress.step > 0, Divergence()
+        self.has_saved = start.progress.step > 0
         self.model = GPT(start.config, start.params, xp, options.dropout)
         self.optimizer = AdamW(self.model.params, options.weight_decay)
         self.optimizer.steps = start.progress.step
@@ -108,6 +108,10 @@ class Trainer:
         val = Windows(corpus.val, seq_len)  # the same windows each time, so that the losses are comparable
         val_starts = np.random.default_rng(0).permutation(val.starts)[: options.eval_iters * options.windows_per_step]
         self.val_batches = val.batches(val_starts, options.batch_size)
+        probe = self.train_windows.batches(
+            np.random.default_rng(0).choice(self.train_starts, PROBE_SAMPLES), options.batch_size
+        )
+        self.divergence = Divergence(lambda: self.mean_loss(probe), resumed=self.has_saved)
 
         log(f"{sum(value.size for value in start.params.values()):,} parameters on {xp.__name__}")
         log(f"Drawing from {len(self.train_starts):,} of {len(self.train_windows.starts):,} windows")
@@ -136,19 +140,22 @@ class Trainer:
             log(f"Moved the earlier checkpoints to {archive}")
         self.has_saved = True
 
+    def mean_loss(self, batches: list[Batch]) -> float:
+        num_targets = sum(int(batch.supervised.sum()) for batch in batches)
+        return sum(self.model.loss(batch)[0] for batch in batches) / num_targets
+
     def validate(self) -> bool:
         """Whether these are the best weights so far."""
         if self.val_batches:
-            num_targets = sum(int(batch.supervised.sum()) for batch in self.val_batches)
-            loss = sum(self.model.loss(batch)[0] for batch in self.val_batches) / num_targets
+            loss = self.mean_loss(self.val_batches)
             if not math.isfinite(loss):
                 raise UserError("the validation loss is not finite. Lower --lr, and pass --restart")
             log(f"step {self.progress.step}: val loss {loss:.4f}")
-            self.divergence.validation, best = loss, self.progress.best_val_loss
+            best = self.progress.best_val_loss
             if self.divergence.is_high() or (best is not None and loss >= best):
                 return False
             self.progress.best_val_loss = loss
-        return True
+        return not self.divergence.is_high()
 
     def fit(self, latest: Path) -> None:
         options = self.options
@@ -167,11 +174,9 @@ class Trainer:
                 stop_signal = stop.signal  # read once: a signal between the checks below would skip the save
                 is_leaving = is_last or stop_signal != 0
                 self.divergence.check(is_leaving)
-                if self.divergence.is_high() and not is_leaving:
-                    continue
                 if is_best:
                     self.save(replace(self.state, m={}, v={}), latest.with_name(BEST))
-                if step % options.save_every == 0 or is_leaving:
+                if is_leaving or (step % options.save_every == 0 and not self.divergence.is_high()):
                     self.save(self.state, latest)
                 if stop_signal and not is_last:
                     saved = f"Saved step {step} to {latest}. The same command, without --restart, resumes it."

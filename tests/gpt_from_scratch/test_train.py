@@ -4,10 +4,11 @@ import signal
 import numpy as np
 import pytest
 
-from gpt_from_scratch import train
+from gpt_from_scratch import prepare_data, train
 from gpt_from_scratch.checkpoint import Checkpoint
 from gpt_from_scratch.storage import lock_folder
-from tests.support import CHATS
+from tests.store.mishaps import files_in, size_limit, zero
+from tests.support import CHATS, chat_rows, write_rows
 from xihe.base.errors import UserError
 from xihe.base.interrupts import Interrupted
 
@@ -106,10 +107,29 @@ def test_init_from_takes_the_weights_and_checks_them(fit, prepare):
     assert not (folder / "replaced").exists()
 
 
-def test_a_diverging_run_stops_and_leaves_good_files(fit, tmp_path):
-    with pytest.raises(UserError, match="not finite"):
-        fit(lr=1e12, save_every=1)
-    assert all(np.isfinite(value).all() for value in Checkpoint.load(tmp_path / "run/latest.npz").params.values())
+@pytest.mark.parametrize(("lr", "message"), [(1e12, "not finite|blew up"), (3, "blew up at --lr 3: the loss")])
+def test_a_diverging_run_stops_and_leaves_the_earlier_checkpoints(fit, lr, message):
+    before = files_in(folder := fit())
+    with pytest.raises(UserError, match=message):
+        fit(lr=lr, save_every=1, eval_every=1)
+    assert files_in(folder) == before
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints_and_data(fit, prepare):
+    data = prepare(PAIRS, "more")
+    before = files_in(folder := fit()), files_in(data)
+    with size_limit(2000), pytest.raises(UserError, match=r"no space to write .*best\.npz"):
+        fit(seed=1)
+    rows = write_rows(data.with_name("rows.jsonl"), chat_rows([(question, answer * 9) for question, answer in PAIRS]))
+    with size_limit(2000), pytest.raises(UserError, match="no space to write"):
+        prepare_data.main(prepare_data.Options(data_path=[rows], output_path=data))
+    assert (files_in(folder), files_in(data)) == before and not (data / ".replaced").exists()
+
+
+def test_zeroed_weights_are_noticed(fit):
+    zero(path := fit() / "latest.npz", 64, Checkpoint.load(path).params["tok_emb"].tobytes())
+    with pytest.raises(UserError, match="is damaged"):
+        Checkpoint.load(path)
 
 
 def test_two_runs_cannot_share_a_folder(fit, tmp_path):

@@ -1,10 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import full_sft
+from tests.store.mishaps import files_in
 from tests.support import MOE, train, weights_of
 from train_tokenizer import train_bpe
 from xihe.base.errors import UserError
@@ -13,6 +15,7 @@ from xihe.convert.tokenizer import write_tokenizer
 from xihe.store.artifact import Description
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role
+from xihe.training import loop
 
 
 @pytest.fixture
@@ -20,11 +23,8 @@ def copy(tuned, tmp_path):
     return Checkpoint(shutil.copytree(tuned.save_dir, tmp_path / "out"), tuned.name, "Instruct")
 
 
-def files_in(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
-
-
-def test_choices_are_listed_when_a_model_or_role_is_unclear(tmp_path, documents):
+def test_choices_are_listed_when_a_model_or_role_is_unclear(tmp_path, documents, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"Run pretrain\.py or import_model\.py first"):
         find_role(tmp_path, None, None)
     dense = train(tmp_path, documents, max_steps=1)
@@ -85,6 +85,32 @@ def test_two_runs_cannot_write_one_role_and_a_running_role_is_not_moved_away(cop
             with pytest.raises(UserError, match="another run is writing"):
                 train(copy.save_dir, documents, model_name=copy.name, **settings)
     assert files_in(copy.save_dir) == before
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_second_shape_is_refused_while_a_run_under_that_name_is_alive(tmp_path, documents, monkeypatch, has_saved):
+    train_step = loop.train_step
+
+    def meanwhile(model, update, *rest):
+        if update.step == 2:
+            monkeypatch.undo()
+            with pytest.raises(UserError, match=r"another run is writing .*Tiny-Base\.pth"):
+                train(tmp_path, documents, save_as="Narrow", hidden_size=16, max_steps=1)
+            train(tmp_path, documents, save_as="Twin", max_steps=1)
+        return train_step(model, update, *rest)
+
+    monkeypatch.setattr(loop, "train_step", meanwhile)
+    first = train(tmp_path, documents, max_steps=3, save_interval=1 if has_saved else 100)
+    assert first.roles() == ["Base", "Twin"] and not (tmp_path / "replaced").exists()
+    assert train(tmp_path, documents, save_as="Narrow", hidden_size=16, max_steps=1).roles() == ["Narrow"]
+
+
+def test_a_model_in_a_nearby_folder_is_pointed_to(tmp_path, documents, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(Path("out/quickstart"), documents, max_steps=1)
+    for typed in ("out", "elsewhere"):
+        with pytest.raises(UserError, match=rf"^there is no model in {typed} itself. Use --save_dir \S*quickstart\S?$"):
+            find_role(Path(typed), None, None)
 
 
 def test_loading_is_strict_and_names_the_file(copy):

@@ -71,7 +71,7 @@ def test_each_optimizer_learns(tmp_path, documents, optimizer, kind):
 
 def test_the_best_weights_are_kept_beside_the_last(tmp_path, documents, capsys):
     other = write_rows(tmp_path / "v.jsonl", [{"text": "完全不同的文字, quite unlike 0: the rest"}])
-    done = train(tmp_path, documents, val_path=[other], eval_interval=2, learning_rate=2e-2, epochs=3)
+    done = train(tmp_path, documents, val_path=[other], eval_interval=2, learning_rate=5e-3, epochs=3)
     losses = column(done, "val_loss")
     assert min(losses) < losses[-1]
     for role, expected in (("Base-best", min(losses)), ("Base", losses[-1])):
@@ -93,7 +93,7 @@ def test_a_non_finite_value_stops_the_run_and_touches_no_good_file(
 
     def failing(model, batch):
         loss = next_token_loss(model, batch)
-        calls.append(batch)
+        calls.extend([batch] * torch.is_grad_enabled())
         if len(calls) < 4:
             return loss
         before.update({path: path.read_bytes() for path in tmp_path.rglob("*.pt*")})
@@ -183,7 +183,8 @@ def test_two_ranks_with_idle_experts_finish_and_match_one_process(tmp_path):
 def test_later_stages_take_shape_and_tokenizer_from_the_folder(tmp_path, documents, chats):
     base = train(tmp_path, documents, max_steps=1, **MOE)
     common = {"save_dir": tmp_path, "max_steps": 1, "device": "cpu"}
-    cpt.main(cpt.Options(data_path=[documents], max_seq_len=64, rope_theta=5e4, dropout=0.1, **common))
+    long = write_rows(tmp_path / "long.jsonl", [{"text": "水 the cat runs。" * 30}])
+    cpt.main(cpt.Options(data_path=[long], max_seq_len=64, rope_theta=5e4, dropout=0.1, **common))
     full_sft.main(full_sft.Options(data_path=[chats], init_from="CPT", max_seq_len=48, **common))
     facts = [tuple(vars(base.as_role(role).facts()).values()) for role in ("Base", "CPT", "Instruct")]
     assert facts == [(False, 32, 1e6, None), (False, 64, 5e4, None), (True, 64, 5e4, None)]

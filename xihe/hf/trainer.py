@@ -21,9 +21,10 @@ from xihe.dataset import Dataset
 from xihe.hf.wrapper import HFModel, pad, padded_inputs
 from xihe.store.artifact import Artifact
 from xihe.store.weights import check_file, load_trained_weights, trained_weights
+from xihe.training.divergence import LOSS, Watch
 from xihe.training.objective import Metric, Objective, StepStats
 from xihe.training.parallel import process_group
-from xihe.training.run import LOSS, Run, RunResult, Watch
+from xihe.training.run import Run, RunResult
 from xihe.training.saver import Saver
 from xihe.training.updates import Plan, UpdateSource
 
@@ -171,6 +172,7 @@ def fit_with_trainer(
             plan.ranks.barrier()
             if run.step == 0 and run.has_validation:
                 run.log_start(validate())
+            run.watch_for_divergence(HFModel(model), objective, dtype)
             arguments, callback = _arguments(plan, target.run_dir, device, dtype), _RunCallback(run, stop, validate)
             trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)

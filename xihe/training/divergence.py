@@ -1,11 +1,27 @@
-"""Telling a run that blew up from one that is only noisy, by its losses in nats a token. It needs no torch."""
+"""Telling a run that blew up from one that is only noisy. It needs no torch.
 
-from collections import deque
-from statistics import median_high
+The logged losses cannot: one batch may be far harder than another, and validation loss rises in a healthy run that
+overfits. So they only raise a suspicion. What decides is the loss on the same few training samples, before and now.
+"""
 
+from collections.abc import Callable
+from operator import itemgetter
+
+PROBE_SAMPLES = 16
 RANDOM_LOSS = 10.0  # about that of guessing among a vocabulary's tokens
-RISE = 2.0  # the right tokens have become seven times less likely
-PATIENCE = 21  # updates, most of which must be too high before a run is stopped midway. Shorter spikes often heal
+RISE = 2.0  # nats a token: the right tokens have become seven times less likely
+PATIENCE = 1000.0  # the excess loss, summed over updates, after which a spike is not expected to heal
+
+Watch = Callable[[dict[str, float]], float]  # from an objective's metrics, a loss per token
+LOSS: Watch = itemgetter("loss")
+
+
+def chosen_token_loss(beta: float, length_normalize: bool) -> Watch:
+    """How far the chosen answers' loss per token is above the reference's.
+
+    DPO's own loss would not do: it jumps on one long pair, and is zero for a wrecked model that ranks them rightly.
+    """
+    return lambda means: -means["chosen_reward"] / beta / (1 if length_normalize else means.get("chosen_length", 1))
 
 
 class Diverged(Exception):
@@ -13,35 +29,30 @@ class Diverged(Exception):
 
 
 class Divergence:
-    """One batch can be far harder than the first, and validation loss rises in a healthy run that overfits.
-
-    So either loss counts alone only at twice that of guessing. A smaller rise must show in both.
-    """
-
-    def __init__(self, start: float = RANDOM_LOSS) -> None:
-        """`start` is the starting weights' validation loss. The first update's loss takes its place if higher."""
-        self.start, self.first, self.validation = start, 0.0, 0.0
-        self.recent: deque[float] = deque(maxlen=PATIENCE)
+    def __init__(self, probe: Callable[[], float], start: float | None = None, resumed: bool = False) -> None:
+        """`probe` gives the present weights' loss on those samples. A resumed run may know what it was at the start."""
+        if start is None:
+            start = max(probe(), RANDOM_LOSS) if resumed else probe()
+        self.probe, self.start = probe, start
+        self.limit = self.start + max(RISE, self.start / 4)
+        self.updates, self.excess = 0, 0.0
+        self.now: float | None = self.start  # None until it is needed
 
     def add(self, loss: float) -> None:
-        if not self.recent:
-            self.start, self.first = max(self.start, loss), loss
-        self.recent.append(loss)
+        """An update's training loss."""
+        self.updates, self.now = self.updates + 1, None
+        self.excess = max(0.0, self.excess + loss - self.limit)
 
-    def _median(self, updates: int) -> float:
-        return median_high(list(self.recent)[-updates:])
-
-    def is_high(self, updates: int = 1) -> bool:
-        """Over most of the last `updates`. While the last one is, the weights are not worth saving."""
-        if not self.recent:
+    def is_high(self) -> bool:
+        """Whether the weights are far worse than those that the run began with, and so not worth saving."""
+        if not self.excess and self.updates > 3:  # the first losses say little of what their updates did
             return False
-        training, limit = self._median(updates), 2 * max(self.start, RANDOM_LOSS)
-        has_learned = training < self.first
-        both_rose = min(training, self.validation) > self.start + RISE
-        return training > limit or (self.validation > limit and not has_learned) or both_rose
+        if self.now is None:
+            self.now = self.probe()
+        return not self.now <= self.limit  # NaN is high too
 
     def check(self, is_last: bool) -> None:
-        """After each update and its validation. At the last, there is no time left for a spike to heal."""
-        updates = 3 if is_last else PATIENCE
-        if (is_last or len(self.recent) == PATIENCE) and self.is_high(updates):
-            raise Diverged(f"the loss rose from {self.start:.3g} to {max(self._median(updates), self.validation):.3g}")
+        if is_last or self.excess > PATIENCE:
+            if self.is_high():
+                raise Diverged(f"the loss on the same training samples rose from {self.start:z.2f} to {self.now:.2f}")
+            self.excess = 0.0

@@ -44,6 +44,7 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0  # spent in updates
     initial_val_loss: float | None = None  # of the starting weights
+    initial_probe_loss: float | None = None  # theirs on the samples by which a blow-up is told
     val_loss: float | None = None
     best_score: float | None = None
     best_step: int | None = None

@@ -2,28 +2,28 @@
 
 import math
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import nn
 
 from xihe.base.console import advice, log
-from xihe.base.devices import device_name, device_of
+from xihe.base.devices import autocast, device_name, device_of
 from xihe.base.errors import UserError
 from xihe.base.interrupts import Interrupted, StopRequest, deferred_signals
-from xihe.dataset import Pairs
 from xihe.store.artifact import Artifact
 from xihe.store.weights import trained_weights
-from xihe.training.divergence import RANDOM_LOSS, Diverged, Divergence
-from xihe.training.objective import Metric, StepStats
+from xihe.training.divergence import LOSS, PROBE_SAMPLES, Diverged, Divergence, Watch
+from xihe.training.objective import Metric, Objective, StepStats, evaluate
 from xihe.training.parallel import full_tensor
 from xihe.training.report import Progress, Report
 from xihe.training.saver import Saver
-from xihe.training.updates import UpdateSource
+from xihe.training.updates import DatasetUpdates, UpdateSource
 
 
 class BestMetric(NamedTuple):
@@ -34,18 +34,6 @@ class BestMetric(NamedTuple):
 
 
 LOWEST_LOSS = BestMetric("loss", greater_is_better=False)
-
-Watch = Callable[[dict[str, float]], float]  # from a step's metrics, the loss per token that would show a blow-up
-LOSS: Watch = itemgetter("loss")
-
-
-def chosen_token_loss(pairs: Pairs, beta: float, length_normalize: bool) -> Watch:
-    """How far the chosen answers' loss per token is above the reference's.
-
-    DPO's own loss would not do: it jumps on one long pair, and is zero for a wrecked model that ranks them rightly.
-    """
-    length = 1 if length_normalize else float(pairs.chosen.samples["targets"].mean())
-    return lambda metrics: -metrics["chosen_reward"] / beta / length
 
 
 @dataclass(frozen=True)
@@ -65,7 +53,7 @@ class Run:
 
     def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS, watch: Watch = LOSS) -> None:
         self.source, self.saver, self.best = source, saver, best
-        self.watch, self.divergence = watch, Divergence(start=0.0)
+        self.watch, self.divergence = watch, Divergence(lambda: 0.0)  # stops nothing, until `watch_for_divergence`
         self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
         self.progress = Progress()
         self.unlogged = StepStats()  # the sums since the last log line
@@ -96,7 +84,6 @@ class Run:
             self.progress, unlogged = Progress(**state["progress"]), state["unlogged"]
             metrics = {name: Metric(*pair) for name, pair in unlogged["metrics"].items()}
             self.unlogged = StepStats(metrics, unlogged["tokens"], unlogged["seconds"])
-            self.divergence = Divergence(self.progress.initial_val_loss or RANDOM_LOSS)
             log(f"Resuming {self.saver.target.label} after step {self.step} (--restart starts over)")
         return state
 
@@ -132,6 +119,20 @@ class Run:
         if self.report:
             self.report.print_result()
 
+    def watch_for_divergence(self, model: nn.Module, objective: Objective, dtype: torch.dtype) -> None:
+        """The probe is the run's first samples, which even the shortest run trains on. Every rank must call this."""
+        if not isinstance(self.source, DatasetUpdates):  # rollouts have no samples that stay the same
+            return
+        steps = range(1, min(self.plan.steps, PROBE_SAMPLES) + 1)
+        samples = self.source.train.select(np.concatenate(list(map(self.plan.samples_of, steps)))[:PROBE_SAMPLES])
+
+        def probe() -> float:
+            with autocast(device_of(model), dtype):
+                return self.watch(evaluate(model, samples, objective, self.options.batch_size, self.ranks))
+
+        self.divergence = Divergence(probe, self.progress.initial_probe_loss, resumed=self.step > 0)
+        self.progress.initial_probe_loss = self.divergence.start
+
     def _blew_up(self, error: Exception) -> UserError:
         rate, overflowed = self.options.learning_rate, isinstance(error, FloatingPointError)
         mend = f"\nTry a lower --learning_rate, such as {rate / 10:g}{', or another --dtype' * overflowed}"
@@ -156,7 +157,7 @@ class Run:
 
     def log_start(self, metrics: dict[str, float]) -> None:
         """The starting weights' validation, against which the later ones show gain or damage."""
-        self.progress.initial_val_loss, self.divergence.start = metrics["loss"], self.watch(metrics)
+        self.progress.initial_val_loss = metrics["loss"]
         log(f"step 0/{self.plan.steps}  val_loss {metrics['loss']:.4f}")
 
     def validation_is_due(self) -> bool:
@@ -167,11 +168,9 @@ class Run:
         if not math.isfinite(metrics["loss"]):
             raise FloatingPointError("the validation loss")
         self.validation, self.progress.val_loss = metrics, metrics["loss"]
-        self.divergence.validation = self.watch(metrics)
-        if self.divergence.is_high():
-            return
         score, best = metrics[self.best.name], self.progress.best_score
-        if best is None or (score > best if self.best.greater_is_better else score < best):
+        is_best = best is None or (score > best if self.best.greater_is_better else score < best)
+        if is_best and not self.divergence.is_high():
             self.progress.best_score, self.progress.best_step = score, self.step
 
     def log_is_due(self) -> bool:

@@ -18,8 +18,9 @@ from xihe.store.find import find_model, find_role, usual_role
 from xihe.store.lineage import descends_from
 from xihe.store.runs import read_resume_state
 from xihe.store.seen import Seen
+from xihe.training.divergence import LOSS, Watch
 from xihe.training.options import FinetuneOptions
-from xihe.training.run import LOSS, LOWEST_LOSS, BestMetric, Watch
+from xihe.training.run import LOWEST_LOSS, BestMetric
 from xihe.training.saver import Saver
 from xihe.training.updates import DatasetUpdates, UpdateSource
 
