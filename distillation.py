@@ -10,6 +10,7 @@ from xihe.base.flags import option, option_by_origin
 from xihe.dataset import train_and_validation
 from xihe.objectives.alignment import AlignedDataset
 from xihe.objectives.distillation import Distillation, Teacher, TeacherOptions
+from xihe.training.divergence import distillation_token_loss
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
 from xihe.training.run import RunResult
@@ -56,7 +57,8 @@ def main(options: Options) -> RunResult:
         )
     model = start.load(options.dropout, options.rope_theta)
     objective = Distillation(teacher, options.temperature or (2.0 if same else 1.0), options.alpha)
-    stage = replace(stage, inputs={"teacher": teacher.fingerprint})
+    watch = distillation_token_loss(objective.alpha, objective.temperature)
+    stage = replace(stage, inputs={"teacher": teacher.fingerprint}, watch=watch)
     return fit(model, DatasetUpdates(train, validation, options), objective, options, stage, dtype)
 
 

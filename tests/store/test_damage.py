@@ -1,10 +1,12 @@
 """The files in tests/stored are the released code's, so these checks hold for what users already have."""
 
+import io
 import shutil
 import signal
 
 import pytest
 import torch
+import torch.utils.serialization
 
 import xihe
 from tests.store.mishaps import zero
@@ -43,6 +45,13 @@ def test_zeroed_weights_are_noticed_by_whatever_reads_them(old, chats):
             use()
 
 
+@pytest.mark.parametrize("form", ["no checksums", "no archive"])
+def test_a_file_that_torch_wrote_without_checksums_opens(tmp_path, form):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"a": torch.ones(3)}, tmp_path / "f", _use_new_zipfile_serialization=form != "no archive")
+    assert load_tensors(tmp_path / "f")["a"].tolist() == [1, 1, 1]
+
+
 def test_a_zeroed_adapter_is_noticed(old):
     path = find_saved(old, None, "LoRA-Default").weights_path
     zero(path, 8, largest(load_tensors(path)["weights"]))
@@ -72,10 +81,8 @@ def test_zeroes_anywhere_in_a_resume_state_are_noticed(tmp_path, documents):
 def test_zeroed_fsdp_shards_are_noticed(old, chats):
     run_dir = shutil.copytree(STORED / "v1-fsdp", old / "runs" / "Old-Instruct", dirs_exist_ok=True)
     content = (path := run_dir / "optimizer-2" / "__1_0.distcp").read_bytes()
-    tensor = (
-        (content.rindex(b"archive/data/0", 0, content.rindex(b"archive/version", 0, 20_000) - 600) + 127) // 64 * 64
-    )
-    path.write_bytes(content[:tensor] + b"\1\2\3\4" + content[tensor + 4 :])
+    first_archive = content[: content.index(b"PK\5\6") + 22]  # up to the end of its closing record
+    zero(path, 8, torch.load(io.BytesIO(first_archive)).numpy().tobytes())
     with pytest.raises(UserError, match=r"optimizer-2 is missing or damaged \(BadZipFile"):
         xihe.full_sft(chats, save_dir=old, **RESUMED)
 

@@ -36,7 +36,8 @@ def verify_checksums(file: IO[bytes]) -> None:
     if file.read(1) == b"\x80":  # a bare pickle, as torch wrote before 1.6, has none
         return
     with zipfile.ZipFile(file) as archive:
-        if damaged := archive.testzip():
+        has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them at zero
+        if has_checksums and (damaged := archive.testzip()):
             raise zipfile.BadZipFile(damaged)
 
 

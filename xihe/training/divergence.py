@@ -10,6 +10,7 @@ from operator import itemgetter
 PROBE_SAMPLES = 16
 RANDOM_LOSS = 10.0  # about that of guessing among a vocabulary's tokens
 RISE = 2.0  # nats a token: the right tokens have become seven times less likely
+LOWEST_LIMIT = 5.0  # from a loss near zero, the first steps at a sound rate can rise by more than RISE
 PATIENCE = 1000.0  # the excess loss, summed over updates, after which a spike is not expected to heal
 
 Watch = Callable[[dict[str, float]], float]  # from an objective's metrics, a loss per token
@@ -24,6 +25,11 @@ def chosen_token_loss(beta: float, length_normalize: bool) -> Watch:
     return lambda means: -means["chosen_reward"] / beta / (1 if length_normalize else means.get("chosen_length", 1))
 
 
+def distillation_token_loss(alpha: float, temperature: float) -> Watch:
+    """Its loss, without the factor T^2 by which KL is no longer in nats."""
+    return lambda means: means["loss"] - (1 - alpha) * means.get("kl", 0) * max(0, 1 - temperature**-2)
+
+
 class Diverged(Exception):
     """The message says how the loss moved."""
 
@@ -34,7 +40,7 @@ class Divergence:
         if start is None:
             start = max(probe(), RANDOM_LOSS) if resumed else probe()
         self.probe, self.start = probe, start
-        self.limit = self.start + max(RISE, self.start / 4)
+        self.limit = max(self.start + RISE, self.start * 1.25, LOWEST_LIMIT)
         self.updates, self.excess = 0, 0.0
         self.now: float | None = self.start  # None until it is needed
 
