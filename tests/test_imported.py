@@ -64,7 +64,8 @@ def test_each_stage_needs_only_its_data_and_leaves_the_import_alone(imported, do
     stages += [("distillation", chats, {"teacher_name": "Source"}), ("full_sft", chats, {})]
     for stage, data, flags in stages:
         settings = record(getattr(xihe, stage)(data, save_dir=folder, **flags).target)["settings"]
-        assert (settings["starting role"], settings["--optimizer"]) == ("Source-Imported", "adamw")
+        start = "Source-CPT" if stage == "full_sft" else "Source-Imported"
+        assert (settings["starting role"], settings["--optimizer"]) == (start, "adamw")
     assert file_fingerprint(imported.weights_path) == before and not (folder / "replaced").exists()
     assert xihe.load(folder).name == "Source-Instruct" and xihe.load(folder, "CPT").is_chat
     assert find_saved(folder, None, "LoRA-Default").facts().source == find_role(folder, None, "DPO").facts().source
