@@ -8,19 +8,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import nn
 
-from xihe.base.console import log
-from xihe.base.devices import device_name, device_of
+from xihe.base.console import advice, log
+from xihe.base.devices import autocast, device_name, device_of
 from xihe.base.errors import UserError
 from xihe.base.interrupts import Interrupted, StopRequest, deferred_signals
 from xihe.store.artifact import Artifact
 from xihe.store.weights import trained_weights
-from xihe.training.objective import Metric, StepStats
+from xihe.training.divergence import LOSS, PROBE_SAMPLES, Diverged, Divergence, Watch
+from xihe.training.objective import Metric, Objective, StepStats, evaluate
 from xihe.training.parallel import full_tensor
 from xihe.training.report import Progress, Report
 from xihe.training.saver import Saver
-from xihe.training.updates import UpdateSource
+from xihe.training.updates import DatasetUpdates, UpdateSource
 
 
 class BestMetric(NamedTuple):
@@ -48,8 +51,9 @@ class RunResult:
 class Run:
     """Every rank has one, and all take the same decisions. Only the first reports and writes."""
 
-    def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS) -> None:
+    def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS, watch: Watch = LOSS) -> None:
         self.source, self.saver, self.best = source, saver, best
+        self.watch, self.divergence = watch, Divergence(lambda: 0.0)  # stops nothing, until `watch_for_divergence`
         self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
         self.progress = Progress()
         self.unlogged = StepStats()  # the sums since the last log line
@@ -69,7 +73,7 @@ class Run:
     @contextmanager
     def claim(self, dry_run: bool = False) -> Iterator[None]:
         """Hold the target's name, so that no other run writes it."""
-        with self.saver.target.claim() if self.ranks.rank == 0 and not dry_run else nullcontext():
+        with self.saver.target.claim(self.saver.description) if self.ranks.rank == 0 and not dry_run else nullcontext():
             self.ranks.barrier()
             yield
 
@@ -97,18 +101,15 @@ class Run:
         }
         if self.ranks.rank == 0:
             if self.step == 0:
-                target.start_over(self.saver.description)
+                target.start_over()
             self.report = Report(target, self.plan, self.progress, self.best.name, device_of(model), facts)
         status = "failed"
         try:
             with deferred_signals() as stop:
                 yield stop
             status = "finished" if self.is_finished else "interrupted"
-        except FloatingPointError as error:
-            raise UserError(
-                f"{error} is not finite after {self.step} update(s), so nothing more was saved.\n"
-                "Try a lower --learning_rate or another --dtype, with --restart."
-            ) from None
+        except (FloatingPointError, Diverged) as error:
+            raise self._blew_up(error) from None
         finally:
             if self.report:
                 self.report.close(status)
@@ -118,11 +119,35 @@ class Run:
         if self.report:
             self.report.print_result()
 
+    def watch_for_divergence(self, model: nn.Module, objective: Objective, dtype: torch.dtype) -> None:
+        """The probe is the run's first samples, which even the shortest run trains on. Every rank must call this."""
+        if not isinstance(self.source, DatasetUpdates):  # rollouts have no samples that stay the same
+            return
+        steps = range(1, min(self.plan.steps, PROBE_SAMPLES) + 1)
+        samples = self.source.train.select(np.concatenate(list(map(self.plan.samples_of, steps)))[:PROBE_SAMPLES])
+
+        def probe() -> float:
+            with autocast(device_of(model), dtype):
+                return self.watch(evaluate(model, samples, objective, self.options.batch_size, self.ranks))
+
+        self.divergence = Divergence(probe, self.progress.initial_probe_loss, resumed=self.step > 0)
+        self.progress.initial_probe_loss = self.divergence.start
+
+    def _blew_up(self, error: Exception) -> UserError:
+        rate, overflowed = self.options.learning_rate, isinstance(error, FloatingPointError)
+        mend = f"\nTry a lower --learning_rate, such as {rate / 10:g}{', or another --dtype' * overflowed}"
+        return UserError(
+            f"the run blew up at a learning rate of {rate:g}: {error}{' is not finite' * overflowed} after "
+            f"{self.step} update(s). {self.saver.what_is_kept()}"
+            + advice(f"{mend}{', with --restart' * self.saver.has_saved}.")
+        )
+
     def advance(self, stats: StepStats) -> None:
         self.progress.step += 1
         self.progress.tokens += stats.tokens
         self.progress.seconds += stats.seconds
         self.unlogged, self.validation = self.unlogged + stats, {}
+        self.divergence.add(self.watch(stats.means()))
         if self.report:
             self.report.bar.update()
 
@@ -144,7 +169,8 @@ class Run:
             raise FloatingPointError("the validation loss")
         self.validation, self.progress.val_loss = metrics, metrics["loss"]
         score, best = metrics[self.best.name], self.progress.best_score
-        if best is None or (score > best if self.best.greater_is_better else score < best):
+        is_best = best is None or (score > best if self.best.greater_is_better else score < best)
+        if is_best and not self.divergence.is_high():
             self.progress.best_score, self.progress.best_step = score, self.step
 
     def log_is_due(self) -> bool:
@@ -157,15 +183,17 @@ class Run:
         self.unlogged = StepStats()
 
     def should_stop(self, stop: StopRequest) -> bool:
-        """Whether any rank has received a signal. Every rank must ask."""
+        """Whether any rank has received a signal. Every rank must ask. A run that blew up ends here."""
         received = stop.signal
         if self.ranks.any(received != 0, device_of(self.saver.model)):
             self.stop_signal = received or signal.SIGTERM
+        self.divergence.check(is_last=self.is_finished or self.stop_signal != 0)
         return self.stop_signal != 0
 
     def save_is_due(self) -> bool:
-        wanted = self.stop_signal != 0 or self.progress.best_step == self.step
-        return self.step > 0 and (wanted or self.plan.is_due(self.step, self.options.save_interval))
+        wanted = self.is_finished or self.stop_signal != 0 or self.progress.best_step == self.step
+        is_routine = self.plan.is_due(self.step, self.options.save_interval) and not self.divergence.is_high()
+        return self.step > 0 and (wanted or is_routine)
 
     def save(self, state: dict[str, Any]) -> None:
         """`state` is what the trainer itself needs in order to resume. Every rank must call this."""
