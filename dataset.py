@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, Self, overload
 import numpy as np
 import torch
 
-from xihe.base.console import log
+from xihe.base.console import advice, log
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint, fingerprint
 from xihe.data.batch import Batch, PairBatch, Sample
@@ -225,7 +225,7 @@ def load_data(
         )
     else:
         data = replace(everything.select(usable), dropped=int((~usable).sum()))
-        cause = f"no answer begins within --max_seq_len {max_seq_len} tokens. Raise it"
+        cause = f"no answer begins within {max_seq_len} tokens" + advice(". Raise --max_seq_len")
     if not len(data):
         raise UserError(f"{', '.join(paths)}: {'every text is empty' if data.kind == 'text' else cause}")
     return data

@@ -21,8 +21,7 @@ class Options(full_sft.Options):
 
 
 def main(options: Options) -> None:
-    source = find_start(options)
-    options = options.with_defaults_for(source)
+    source, options = find_start(options)
     model = stock_with_weights(source, use_cache=False)
     if options.lora:
         import peft

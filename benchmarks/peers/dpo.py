@@ -15,8 +15,7 @@ from xihe.training.stage import find_start
 
 
 def main(options: Options) -> None:
-    source = find_start(options)
-    options = options.with_defaults_for(source)
+    source, options = find_start(options)
     model, tokenizer = stock_with_weights(source, use_cache=False), stock_tokenizer(source)
     pairs, _ = train_and_validation("pair", source.tokenizer(), options)
     rows = datasets.Dataset.from_list([as_trl_row(pairs, index) for index in range(len(pairs))])

@@ -21,8 +21,7 @@ class Options(full_sft.Options):
 
 
 def main(options: Options) -> None:
-    source = find_start(options)
-    options = options.with_defaults_for(source)
+    source, options = find_start(options)
     model, tokenizer = stock_with_weights(source, use_cache=False), stock_tokenizer(source)
     rows, length = labelled_rows(source, options), options.max_seq_len
     settings: dict[str, Any] = {"pad_to_multiple_of": length} if options.pad_to_max else {}

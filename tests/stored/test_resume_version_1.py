@@ -1,12 +1,16 @@
 """The released code wrote v1-lora from FLAGS: resume.pt when stopped in step 2, unbroken.pth when left to run."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 import xihe
+from tests.support import CHATS, write_rows
+from xihe.base.errors import UserError
+from xihe.base.files import file_fingerprint, write_json
 from xihe.store.weights import load_tensors
 
 STORED = Path(__file__).with_name("v1-lora")
@@ -22,3 +26,20 @@ def test_an_adapter_run_resumes_under_its_old_flag_and_logs_the_updates_from_bef
     assert result.metrics == pytest.approx({"loss": 36.530705, "balance": 1.039866}, abs=1e-3)  # as logged unbroken
     weights = [load_tensors(path)["weights"] for path in (result.path, STORED / "unbroken.pth")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("change", [None, "file", "command"])
+def test_a_run_resumes_on_a_file_that_the_released_code_misread(tmp_path, monkeypatch, capsys, change):
+    """It dropped `Complex_CoT`, so to it this file was the one that the stored run was trained on."""
+    rows = [{"question": question, "Complex_CoT": "Think.", "answer": answer} for question, answer in CHATS]
+    path = write_rows(tmp_path / "chats.jsonl", rows)
+    folder = shutil.copytree(STORED.with_name("v1"), tmp_path / "out")
+    run_dir = shutil.copytree(STORED, folder / "runs" / "Old-LoRA-Mine")
+    files = {"train": {"files": {path: file_fingerprint(Path(path))}}}
+    write_json(run_dir / "run.json", {"format_version": 1, "command": ["lora_sft.py", path], "data": files})
+    monkeypatch.setattr("sys.argv", ["lora_sft.py", path, *["--val_ratio", "0"] * (change == "command")])
+    if change == "file":
+        write_rows(Path(path), rows[::-1])
+    with pytest.raises(UserError, match="training data: was") if change else nullcontext():
+        assert xihe.lora_sft(path, save_dir=folder, **FLAGS).steps == 4
+    assert ("as it is read now.\nResuming Old-LoRA-Mine after step 2" in capsys.readouterr().err) == (not change)

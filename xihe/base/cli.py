@@ -16,7 +16,7 @@ from xihe.base.errors import UserError
 from xihe.base.flags import OptionsT, parse
 from xihe.base.interrupts import Interrupted
 
-_PACKAGE_OF = {"bs4": "beautifulsoup4", "cv2": "opencv-python-headless", "docx": "python-docx", "PIL": "pillow"}
+_PACKAGE_OF = {"bs4": "beautifulsoup4", "cv2": "opencv-python-headless", "PIL": "pillow"}
 
 
 def keep_freed_memory() -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xihe.base.console import log
+from xihe.base.console import advice, log
 from xihe.base.errors import UserError
 
 MIN_DISTINCT = 500
@@ -19,7 +19,8 @@ def hold_out(origins: np.ndarray, digests: np.ndarray, ratio: float | None) -> n
     if ratio == 0:
         return np.zeros(count, bool)
     if ratio is None and len(np.unique(digests)) < MIN_DISTINCT:
-        log(f"No validation: under {MIN_DISTINCT} distinct samples. --val_ratio or --val_path asks for it anyway.")
+        anyway = advice(" --val_ratio or --val_path asks for it anyway.")
+        log(f"No validation: under {MIN_DISTINCT} distinct samples.{anyway}")
         return np.zeros(count, bool)
     wanted = min(round(count * DEFAULT_RATIO), DEFAULT_CAP) if ratio is None else max(1, round(count * ratio))
 
@@ -28,7 +29,9 @@ def hold_out(origins: np.ndarray, digests: np.ndarray, ratio: float | None) -> n
     if held.sum() < wanted / 2:  # too few documents, or too large
         held = np.isin(digests, digests[-wanted:])
     if held.all():
-        raise UserError("the data has too few distinct samples to hold any out. Use --val_ratio 0 or --val_path")
+        raise UserError(
+            "the data has too few distinct samples to hold any out" + advice(". Use --val_ratio 0 or --val_path")
+        )
     return held
 
 

@@ -20,7 +20,7 @@ from xihe.data.batch import PairBatch
 from xihe.data.cache import cache_home, code_fingerprint
 from xihe.dataset import Pairs
 from xihe.model import XiheForCausalLM, to_device
-from xihe.store.weights import load_tensors, save_tensors, weights_fingerprint
+from xihe.store.weights import is_intact, load_tensors, save_tensors, weights_fingerprint
 from xihe.training.objective import Loss, Metric, token_losses
 from xihe.training.updates import DatasetUpdates
 
@@ -79,7 +79,7 @@ class PairUpdates(DatasetUpdates[Pairs]):
             *(device.type, str(torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type))),
         )
         path = cache_home() / f"reference-{key}.pt"
-        if all(ranks.gather(path.exists())):
+        if all(ranks.gather(is_intact(path))):
             scores = load_tensors(path)
         else:
             log("Scoring the pairs with the reference model")

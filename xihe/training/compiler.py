@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from xihe.base.console import log
+from xihe.base.console import advice, log
 from xihe.base.devices import autocast, device_of
 from xihe.base.errors import UserError
 from xihe.model import MLP, Attention, RMSNorm, XiheForCausalLM
@@ -33,7 +33,7 @@ def compile_if_worthwhile(model: XiheForCausalLM, mode: str, tokens: float) -> b
     flops = 6 * sum(weight.numel() for weight in model.parameters()) * tokens
     if mode == "off" or (mode == "auto" and flops < _WORTHWHILE_FLOPS.get(device.type, float("inf"))):
         return False
-    log("Compiling, which takes about a minute the first time (--compile off skips it)")
+    log("Compiling, which takes about a minute the first time" + advice(" (--compile off skips it)"))
     try:  # on a toy first, so that a missing compiler leaves the model as it was
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except RuntimeError as error:

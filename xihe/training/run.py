@@ -84,6 +84,8 @@ class Run:
             self.progress, unlogged = Progress(**state["progress"]), state["unlogged"]
             metrics = {name: Metric(*pair) for name, pair in unlogged["metrics"].items()}
             self.unlogged = StepStats(metrics, unlogged["tokens"], unlogged["seconds"])
+            if self.step >= self.plan.steps:
+                raise UserError(f"{self.saver.target.weights_path} has had all the updates that its data gives now")
             log(f"Resuming {self.saver.target.label} after step {self.step} (--restart starts over)")
         return state
 

@@ -1,17 +1,22 @@
 """Saving a run, and picking an interrupted one up again."""
 
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from xihe.base.console import log
 from xihe.base.errors import UserError
+from xihe.base.files import file_fingerprint
 from xihe.store.artifact import Artifact
 from xihe.store.checkpoint import Checkpoint
-from xihe.store.runs import read_resume_state, write_resume_state
+from xihe.store.runs import read_record, read_resume_state, write_resume_state
 from xihe.store.weights import load_trained_weights
+
+_DATA = {"training data", "validation data"}
 
 
 class Saver:
@@ -35,17 +40,27 @@ class Saver:
         state = read_resume_state(self.target)
         if state is None:
             return {}
-        changes = [
-            f"  {name}: was {was}, is now {self.settings.get(name)}"
-            for name, was in state["settings"].items()
-            if was != self.settings.get(name)
-        ]
-        if changes:
+        changed = {name: was for name, was in state["settings"].items() if was != self.settings.get(name)}
+        if changed and changed.keys() <= _DATA and state["format_version"] == 1 and self._has_the_same_files():
+            log("The Xihe that began this run read its data otherwise. It goes on with the data as it is read now.")
+            state["training"]["progress"]["best_score"] = None  # it was of other samples
+        elif changes := [f"  {name}: was {was}, is now {self.settings.get(name)}" for name, was in changed.items()]:
             advice = "Run it as it was to resume it, or add --restart to start over."
             raise UserError("\n".join([f"an interrupted run of {self.target.label} differs:", *changes, advice]))
         load_trained_weights(self.model, state["weights"])
         self.has_saved, self.source_dir = True, state["source_dir"]
         return state["training"]
+
+    def _has_the_same_files(self) -> bool:
+        """Whether the command is the one in the run's record, and each file that it read then is unchanged."""
+        record = read_record(self.target.run_dir)
+        if not record or record["command"][1:] != sys.argv[1:]:
+            return False
+        return all(
+            Path(path).is_file() and file_fingerprint(Path(path)) == fingerprint
+            for part in record["data"].values()
+            for path, fingerprint in part["files"].items()
+        )
 
     def save(self, weights: dict[str, torch.Tensor], training: dict[str, Any] | None, is_best: bool) -> None:
         """Write the weights, and the `training` state to resume from: None once the run is finished.
