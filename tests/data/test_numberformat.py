@@ -55,3 +55,25 @@ def test_a_number_is_shown_in_its_format(code, value, shown):
 def test_a_look_that_is_not_known_is_never_guessed(code, value):
     with pytest.raises(UnknownFormat):
         show_number(value, code, EPOCH)
+
+
+@pytest.mark.parametrize(
+    ("code", "value", "shown"),
+    [
+        ("0.00;[Red]0.00", -5, "-5.00"),
+        ("0.00;[Red]0.00", -0.001, "0.00"),
+        ('"¥"#,##0_);[RED]"¥"0.0', -5, "-¥5.0"),
+        ("[Color 10]0%;0%", -0.5, "-50%"),
+        ("General;[Red]General", -5, "-5"),
+        ("0;[Red]\\-0", -5, "-5"),
+        ('[Green]"▲"0;[Red]"▼"0', -5, "▼5"),
+        ("0;0", -5, "5"),
+        ("[$-F800]dddd\\,\\ mmmm\\ dd\\,\\ yyyy", 45352, "2024-03-01"),
+        ("[$-x-sysdate]dddd, mmmm dd, yyyy", 45352, "2024-03-01"),
+        ("[$-F400]h:mm:ss\\ AM/PM", 0.875, "21:00:00"),
+        ("[$-x-systime]h:mm:ss AM/PM", 0.875, "21:00:00"),
+    ],
+)
+def test_a_look_that_depends_on_colour_or_region_keeps_its_meaning(code, value, shown):
+    """These texts follow our own rule, not numfmt."""
+    assert show_number(value, code, EPOCH) == shown

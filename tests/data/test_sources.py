@@ -16,8 +16,11 @@ DOCUMENT, CHAT = '{"text": "One."}', '{"question": "Q", "answer": "A"}'
         ({"a.txt": "Two.", "b.json": DOCUMENT, "c.md": "Three."}, {"README.md": "About", "LICENSE.txt": "MIT"}),
         ({"a.txt": "Two.", "b.txt": "Three."}, {"metadata.json": '{"name": "corpus", "version": 2}', "empty.txt": ""}),
         ({"a.json": CHAT, "b.txt": "question\tanswer\nQ\tA\n"}, {"notes.txt": "Prose cannot be mixed with chats."}),
+        ({"train.json": f"[{CHAT}]"}, {"dataset_info.json": '{"messages": {"file_name": "train.json"}}'}),
+        ({"train.jsonl": CHAT}, {"state.json": '{"version": 2}'}),
+        ({"a.json": CHAT, "bad.json": '{"Question": "Q", "Answer": ""}', "cut.json": CHAT[:-1]}, {}),
     ],
-    ids=["documents", "metadata", "chats"],
+    ids=["documents", "metadata", "chats", "LLaMA-Factory", "metadata beside chats", "bad rows are not metadata"],
 )
 def test_text_files_count_beside_rows_of_their_own_kind(tmp_path, capsys, used, passed_over):
     for name, content in (used | passed_over).items():

@@ -4,6 +4,7 @@ import csv
 import datetime
 import gzip
 import io
+import re
 import sys
 import zipfile
 
@@ -13,6 +14,8 @@ import pyarrow.parquet
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 
 from xihe.base.errors import UserError
 from xihe.data import excel, textfile
@@ -152,7 +155,12 @@ def test_a_spreadsheets_value_is_the_one_that_it_shows(tmp_path, cell, shown):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"), [("#N/A", "holds the error"), ((5, "[DBNum2]0"), "Format it as text"), ("=1+1", "is empty")]
+    ("cell", "cause"),
+    [
+        ("#N/A", "holds the error"),
+        ((5, "[DBNum2]0"), "Format it as text"),
+        ("=1+1", "B2 holds a formula that was never calculated. Open and save"),
+    ],
 )
 def test_a_cell_that_cannot_be_read_is_named_only_if_it_is_used(tmp_path, cell, cause):
     assert read(workbook(tmp_path / "a.xlsx", A=[[*TABLE[0], "price"], ["Q", "A", cell]])) == [["Q", "A"]]
@@ -350,11 +358,21 @@ def test_what_is_hidden_is_left_out_and_named_from_the_cache_too(tmp_path, token
         assert "left out 1 hidden row(s) of sheet A" in said and "hidden column(s) B" in said
 
 
+def patched(path, *replacements):
+    """For what other programs write and openpyxl does not."""
+    with zipfile.ZipFile(path) as before:
+        parts = {name: before.read(name).decode() for name in before.namelist()}
+    for old, new in replacements:
+        assert any(re.search(old, text) for text in parts.values())
+        parts = {name: re.sub(old, new, text) for name, text in parts.items()}
+    with zipfile.ZipFile(path, "w") as after:
+        for name, text in parts.items():
+            after.writestr(name, text)
+    return path
+
+
 def test_a_date_format_that_chinese_excel_names_by_number_alone(tmp_path):
-    source = workbook(tmp_path / "a.xlsx", A=[TABLE[0], ["Q", (45352, "0.00")]])
-    with zipfile.ZipFile(source) as before, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as after:
-        for name in before.namelist():
-            after.writestr(name, before.read(name).replace(b'numFmtId="2"', b'numFmtId="31"'))
+    patched(workbook(tmp_path / "b.xlsx", A=[TABLE[0], ["Q", (45352, "0.00")]]), ('numFmtId="2"', 'numFmtId="31"'))
     assert read(tmp_path / "b.xlsx") == [["Q", "2024年3月1日"]]
 
 
@@ -363,3 +381,104 @@ def test_a_workbook_that_counts_days_from_1904(tmp_path):
     book.epoch = openpyxl.utils.datetime.MAC_EPOCH
     book.save(tmp_path / "a.xlsx")
     assert read(tmp_path / "a.xlsx") == [["Q", "2024-03-01"]]
+
+
+def test_an_empty_row_sets_a_header_apart_from_the_notes_above_it(tmp_path):
+    assert read(workbook(tmp_path / "a.xlsx", A=[["Author", "Li"], [], ["id", "text"], [1, "One"]])) == ["One"]
+
+
+def formatted(text, **font):
+    return TextBlock(InlineFont(**font), text)
+
+
+def test_raised_and_lowered_text_is_spelled_out_and_struck_out_text_is_left_out(tmp_path, capsys):
+    rows = [
+        ["question", "input", "answer"],
+        ["Error?", None, CellRichText("10", formatted("-3", vertAlign="superscript"))],
+        ["Term?", None, CellRichText(formatted("x", b=True), formatted("i", vertAlign="subscript"))],
+        ["Price?", None, CellRichText(formatted("100", strike=True), "80元")],
+        ["Size?", "draft", CellRichText("5", formatted("6", strike=False))],  # as Excel saves a struck-out start
+        ["Old?", None, 7],
+        ["Older?", None, "No"],
+    ]
+    book = openpyxl.load_workbook(workbook(tmp_path / "a.xlsx", A=rows), rich_text=True)
+    for cell in ("B5", "C5", "C6", "A7", "C7"):
+        book["A"][cell].font = openpyxl.styles.Font(strike=True)
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [["Error?", "10^-3"], ["Term?", "x_i"], ["Price?", "80元"], ["Size?", "6"]]
+    assert "left out 6 struck-out passage(s), 2 struck-out row(s) of sheet A" in capsys.readouterr().err
+
+
+def test_formatting_is_read_from_shared_strings_too(tmp_path):
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    path = patched(
+        workbook(tmp_path / "a.xlsx", A=[TABLE[0], ["Q", 0]]),
+        ('r="B2" t="n"', 'r="B2" t="s"'),
+        ('<Default Extension="xml"', f'<Override PartName="/xl/s.xml" ContentType="{kind}"/>\\g<0>'),
+    )
+    runs = '<r><t>m</t></r><r><rPr><vertAlign val="superscript"/></rPr><t>2</t></r>'
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("xl/s.xml", f'<sst xmlns="{openpyxl.xml.constants.SHEET_MAIN_NS}"><si>{runs}</si></sst>')
+    assert read(path) == [["Q", "m^2"]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "calculation", "question"),
+    [
+        ("><f>D2</f><v/>", 'calcId="124519" fullCalcOnLoad="1"', None),
+        (' t="str"><f>D2</f>', 'calcId="191029"', None),
+        ("><f>D2</f><v>0</v>", 'calcId="124519" fullCalcOnLoad="1"', None),
+        ("><f>D2</f><v>4</v>", 'calcId="124519" fullCalcOnLoad="1"', "Q\n4"),
+        ("><v>0</v>", 'calcId="124519" fullCalcOnLoad="1"', "Q\n0"),
+        ("><f>D2</f><v>0</v>", 'calcId="124519"', "Q\n0"),
+        ("><f>D2</f><v>0</v>", 'calcId="144525" fullCalcOnLoad="1"', "Q\n0"),
+        (' t="str"><f>""</f><v></v>', 'calcId="191029"', "Q"),
+    ],
+    ids=["empty", "absent", "placeholder", "given", "no formula", "zero", "zero to recalculate", "empty text"],
+)
+def test_a_formula_counts_only_with_a_calculated_result(tmp_path, cell, calculation, question):
+    path = workbook(tmp_path / "a.xlsx", A=[TASKS[0], ["Q", 1, "A"]])
+    patched(path, ('<c r="B2".*?</c>', f'<c r="B2"{cell}</c>'), ("<calcPr.*?/>", f"<calcPr {calculation}/>"))
+    if question:
+        assert read(path) == [[question, "A"]]
+    else:
+        with pytest.raises(UserError, match=r"cell B2 holds a formula .* Open and save"):
+            read(path)
+
+
+@pytest.mark.parametrize(
+    ("rows", "merge", "said"),
+    [
+        ([[*TABLE[0], "type"], ["Q", "A", "x", "y"]], ["C1:D1"], "not using the field(s) type"),
+        (
+            [[*TABLE[0], "type"], [None, None, "main", "sub"], ["Q", "A", "x", "y"]],
+            ["A1:A2", "B1:B2", "C1:D1"],
+            "not using the field(s) type",
+        ),
+        ([["FAQ", *TABLE[0]], [None, "Q", "A"]], ["A1:A2"], "not using the field(s) faq"),
+        ([TABLE[0], ["Q", None, "A"]], ["B1:C1"], ""),
+        ([TABLE[0], ["Q", "A", "A note"], [None, None, None, "More"]], [], "not using the column(s) C, D,"),
+        ([TABLE[0], ["1. Accounts"], ["Q", "A"], ["2. Bills"]], ["A2:B2", "A4:C5"], "left out 2 heading(s)"),
+    ],
+    ids=["wide header", "two rows", "label at the side", "wide answer", "notes", "sections"],
+)
+def test_what_stands_around_a_table_is_named_and_not_trained_on(tmp_path, capsys, rows, merge, said):
+    assert read(edited(tmp_path / "a.xlsx", rows, merge)) == [["Q", "A"]]
+    assert said in (printed := capsys.readouterr().err) and bool(said) == bool(printed)
+
+
+def test_a_csv_column_with_no_name_is_named_as_unused(tmp_path, capsys):
+    assert read(tmp_path / "a.csv", "question,answer,\nQ,A,A note\n,,More\n") == [["Q", "A"]]
+    assert "not using the column(s) C," in capsys.readouterr().err
+
+
+def test_two_values_under_one_used_header_are_refused_with_the_cause(tmp_path):
+    rows = [TABLE[0], [None, "short", "long"], ["Q", "A", "A at length"]]
+    with pytest.raises(UserError, match="row 3: the header 'answer' is merged over 2 values"):
+        read(edited(tmp_path / "a.xlsx", rows, ["A1:A2", "B1:C1"]))
+
+
+def test_a_wide_cell_that_is_data_is_not_taken_for_a_heading(tmp_path):
+    assert read(edited(tmp_path / "a.xlsx", [["text", "source"], ["One"]], ["A2:B2"])) == ["One"]
+    with pytest.raises(UserError, match=r"turn 2 \(assistant\) is empty"):
+        read(edited(tmp_path / "a.xlsx", [TASKS[0], ["Say hi"]], ["A2:B2"]))

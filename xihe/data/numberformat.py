@@ -17,6 +17,9 @@ _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*]|general|am/pm|a/p|上午/下午|e
 _DATE_PART = re.compile(r"\[?(y+|m+|d+|h+|s+|a{3,})]?", re.I)
 _HALF_DAY = ("am/pm", "a/p", "上午/下午")
 _DIGITS = ("0", "#", "?")
+_COLOUR = re.compile(r"\[(black|blue|cyan|green|magenta|red|white|yellow|color ?\d+)]", re.I)
+# The long date and the time that follow the computer's region have no one look, whatever the rest of the format says.
+_REGIONAL = {"f800": "yyyy-mm-dd", "x-sysdate": "yyyy-mm-dd", "f400": "hh:mm:ss", "x-systime": "hh:mm:ss"}
 
 
 class UnknownFormat(Exception):
@@ -38,7 +41,7 @@ def _sections(code: str) -> list[list[str]]:
 def _literal(token: str) -> str:
     if token.startswith("[$"):  # a currency and a locale, as in [$€-407]
         return token[2:-1].partition("-")[0]
-    if re.fullmatch(r"\[(black|blue|cyan|green|magenta|red|white|yellow|color ?\d+)]|[_*].", token, re.I):
+    if _COLOUR.fullmatch(token) or re.fullmatch("[_*].", token):
         return ""  # colour and padding
     if token.startswith("[") or token.lower() in ("e", "g", "b"):  # a condition, other numerals, or an era
         raise UnknownFormat
@@ -52,6 +55,8 @@ def show_text(text: str, code: str) -> str:
 
 def show_number(value: float, code: str, epoch: datetime) -> str:
     """A date or a time is a number of days since the workbook's `epoch`."""
+    if locale := re.search(r"\[\$-0*([\w-]+)]", code):
+        code = _REGIONAL.get(locale[1].lower(), code)
     sections = [tokens for tokens in _sections(code) if "@" not in tokens] or [["General"]]
     index = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
     tokens = sections[index]
@@ -61,7 +66,15 @@ def show_number(value: float, code: str, epoch: datetime) -> str:
     if any(map(_DATE_PART.fullmatch, tokens)):
         return _show_date(value, tokens, epoch).strip()
     text = _show_digits(Decimal(f"{abs(value):.15g}"), tokens).strip()
-    return f"-{text}" if value < 0 and index == 0 and re.search("[1-9]", text) else text  # never -0.00
+    needs_sign = value < 0 and (index == 0 or _only_colour_shows_sign(*sections[:2]))
+    return f"-{text}" if needs_sign and re.search("[1-9]", text) else text  # never -0.00
+
+
+def _only_colour_shows_sign(positive: list[str], negative: list[str]) -> bool:
+    """As in 0.00;[Red]0.00, where no minus, bracket or word is added."""
+    if list(filter(_COLOUR.fullmatch, positive)) == list(filter(_COLOUR.fullmatch, negative)):
+        return False
+    return set("".join(map(_literal, negative))) <= {*"".join(map(_literal, positive)), *_DIGITS, *"., "}
 
 
 def _rounded(number: Decimal, places: int) -> Decimal:
@@ -134,7 +147,7 @@ def _show_date(days: float, tokens: list[str], epoch: datetime) -> str:
     when = epoch + timedelta(days=days < 60 and epoch.year == 1899, seconds=int(seconds))
     hour = (when.hour % 12 or 12) if any(code in _HALF_DAY for code in codes) else when.hour
     locale = next((code[:-1].partition("-")[2] for code in codes if code.startswith("[$")), "409")
-    is_english = bool(re.fullmatch(r"\d?[0-9a-f]09|f[48]00|en.*|x-sys.*|", locale))
+    is_english = bool(re.fullmatch(r"\d?[0-9a-f]09|en.*|", locale))
     is_chinese = locale in ("804", "zh-cn")
     if re.fullmatch(r"[0-9a-f]{5,}|.*,.*", locale) and not re.fullmatch(r"0*1?0[0-9a-f]{3}", locale):
         raise UnknownFormat  # another calendar, or other numerals

@@ -11,7 +11,7 @@ from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.data.fields import NO_FIELDS, Fields
 from xihe.data.formats import UnknownColumns, format_of, read_rows
-from xihe.data.layouts import parse_record
+from xihe.data.layouts import is_layout, parse_record
 from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Kind
 from xihe.data.textfile import is_prose
@@ -19,6 +19,7 @@ from xihe.data.textfile import is_prose
 # Skipped: hidden files, Word's lock files, and what Windows and macOS leave in folders and archives.
 _SYSTEM_FILES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?", re.I)
+_INDEXES = ("dataset_info.json", "dataset_infos.json")  # of LLaMA-Factory and Hugging Face, which may be large
 _MAX_METADATA_BYTES = 1 << 16
 
 
@@ -66,6 +67,8 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 def holds_rows(path: Path, fields: Fields = NO_FIELDS) -> bool:
     """A table counts only with a known header: folders hold tables of credits and statistics too."""
+    if path.name.lower() in _INDEXES:
+        return False
     if path.suffix.lower() == ".txt":  # prose, unless it is a table or JSON under that name
         with suppress(UserError):
             first = next(read_rows(path), None)
@@ -91,18 +94,21 @@ def _first_kind(path: Path, fields: Fields) -> Kind | None:
 
 
 def _is_metadata(path: Path, fields: Fields) -> bool:
-    """One small JSON object of no known layout, such as dataset_info.json."""
+    """One small JSON object of no known layout, such as metadata.json. A bad row of a known layout is not one."""
     if path.suffix.lower() != ".json" or path.stat().st_size > _MAX_METADATA_BYTES:
         return False
-    return len(list(islice(read_rows(path), 2))) == 1 and _first_kind(path, fields) is None
+    rows = list(islice(read_rows(path), 2))
+    if len(rows) != 1 or rows[0].problem or fields.are_in(path):
+        return False
+    return not (isinstance(rows[0].value, dict) and is_layout(rows[0].value)) and _first_kind(path, fields) is None
 
 
 def _files_in(folder: Path, fields: Fields, mixed: bool) -> list[Path]:
     """Files of rows, and text files too unless the rows are chats or the like, which cannot be mixed with text."""
     visible = visible_files(folder)
     files = [path for path in visible if holds_rows(path, fields)]
-    if _text_files(visible, beside_rows=True):
-        files = [path for path in files if not _is_metadata(path, fields)]
+    if (data := [path for path in files if not _is_metadata(path, fields)]) or _text_files(visible, beside_rows=True):
+        files = data
     if not files and any(format_of(path) == "document" for path in visible):
         raise UserError(
             f"{folder} holds documents, such as PDF or Word. Turn them into rows with prepare_text.py first"

@@ -23,7 +23,7 @@ class NoHeader(Exception):
     """Carries the cells of the row that looks most like one."""
 
 
-def _names(cells: list[Any]) -> list[str]:
+def as_names(cells: list[Any]) -> list[str]:
     return [str(cell).strip(' \t\n\xa0\ufeff":：').lower() for cell in cells]
 
 
@@ -51,7 +51,7 @@ def _looks_like_data(rows: list[list[str]], at: int, is_header: IsHeader) -> boo
 
 
 def _find_header(head: list[Cells], is_header: IsHeader) -> int:
-    rows = [_names(cells) for _, cells in head]
+    rows = [as_names(cells) for _, cells in head]
     for at, names in enumerate(rows[:HEADER_ROWS]):
         if is_header(names):
             if not _looks_like_data(rows, at, is_header):
@@ -62,22 +62,37 @@ def _find_header(head: list[Cells], is_header: IsHeader) -> int:
     raise NoHeader(*max(([str(cell)[:30] for cell in cells if cell] for _, cells in head), key=len, default=()))
 
 
-def under_header(lines: Iterator[Cells], is_header: IsHeader, note: Note) -> Iterator[Row]:
+def split_header(lines: Iterator[Cells], is_header: IsHeader, note: Note) -> tuple[Cells, Iterator[Cells]]:
+    """The header, and the lines under it."""
     head = list(islice(lines, 2 * HEADER_ROWS))
     at = _find_header(head, is_header)
-    if titles := sum(any(_names(cells)) for _, cells in head[:at]):
+    if titles := sum(any(as_names(cells)) for _, cells in head[:at]):
         note(f"left out {titles} row(s) above the header in {head[at][0]}")
-    names = _names(head[at][1])
+    return head[at], chain(head[at + 1 :], lines)
+
+
+def _column_letters(at: int) -> str:
+    return _column_letters(at // 26 - 1) + chr(ord("A") + at % 26) if at >= 0 else ""
+
+
+def named_rows(header: Cells, lines: Iterator[Cells], note: Note, has_separators: bool = True) -> Iterator[Row]:
+    names = as_names(header[1])
+    unnamed: set[int] = set()
     twice = next((name for name in names if name and names.count(name) > 1), None)
-    for place, cells in chain(head[at + 1 :], lines):
-        if not any(str(cell).strip() for cell in cells) or _names(cells) == names:
+    for place, cells in lines:
+        if not any(str(cell).strip() for cell in cells) or as_names(cells[: len(names)]) == names:
             continue  # blank, or the header again where files were joined
         if twice:
             yield Row(place, problem=f"the header names the column {twice!r} twice")
-        elif any(str(cell).strip() for cell in cells[len(names) :]):
+        elif has_separators and any(str(cell).strip() for cell in cells[len(names) :]):
             yield Row(place, problem="the row has more cells than the header. Is a separator inside a value unquoted?")
         else:
-            yield Row(place, {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name})
+            pairs = list(zip_longest(names, cells, fillvalue=""))
+            unnamed.update(at for at, (name, cell) in enumerate(pairs) if not name and str(cell).strip())
+            if any(name and str(cell).strip() for name, cell in pairs):  # or it holds only a note beside the table
+                yield Row(place, {name: cell for name, cell in pairs if name})
+    if letters := ", ".join(map(_column_letters, sorted(unnamed))):
+        note(f"not using the column(s) {letters}, with no name in the header ({header[0]})")
 
 
 def _csv_lines(text: TextIO, path: Path, **dialect: Any) -> Iterator[Cells]:
@@ -105,7 +120,7 @@ def _quotes_are_text(text: TextIO, path: Path, header: list[str]) -> bool:
     for _, cells in _csv_lines(text, path, delimiter="\t", quoting=csv.QUOTE_NONE):
         opened = [cell for cell in cells if cell.startswith('"')]
         if not in_table:
-            if (in_table := _names(cells) == _names(header)) and opened:
+            if (in_table := as_names(cells) == as_names(header)) and opened:
                 return False  # every value is quoted
             continue
         for cell in opened:
@@ -136,7 +151,7 @@ def csv_rows(text: TextIO, path: Path, is_header: IsHeader, note: Note) -> Itera
     spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # typed by hand, as "a, b"
     quoting = csv.QUOTE_NONE if separator == "\t" and _quotes_are_text(text, path, header) else csv.QUOTE_MINIMAL
     lines = _csv_lines(text, path, delimiter=separator, skipinitialspace=spaced, quoting=quoting, strict=True)
-    yield from under_header(lines, is_header, note)
+    yield from named_rows(*split_header(lines, is_header, note), note)
 
 
 def is_tab_separated(text: TextIO, path: Path, is_header: IsHeader) -> bool:
