@@ -2,6 +2,7 @@
 
 import json
 
+import pandas
 import pytest
 
 import xihe
@@ -72,7 +73,7 @@ def shown(tmp_path, tokenizer, *rows):
 @pytest.mark.parametrize(
     "wrong",
     [
-        *({"role": "assistant", "content": "54", key: False} for key in ("loss", "train", "Training")),
+        *({"role": "assistant", "content": "54", key: False} for key in ("loss", "train", "Training", "loss_mask")),
         *({"role": "assistant", "content": "54", "weight": weight} for weight in (0, 0.0, "0", "False")),
         {"from": "gpt", "value": "54", "weight": 0},
         {"role": "assistant", "content": [{"type": "text", "text": "54", "train": False}]},
@@ -97,6 +98,88 @@ def test_a_marked_answer_is_no_reference_and_a_partly_marked_one_is_refused(read
     assert read({"messages": [Q, A | {"loss": False}]}, parse=read_prompt)[0].answer is None
     with pytest.raises(UserError, match="only a part of an answer"):
         read({"messages": [Q, A | {"content": [{"text": "x", "train": False}, {"text": "y"}]}]})
+
+
+@pytest.mark.parametrize("row", [{"messages": [Q, A, Q, A]}, {"q": "Q", "a": "A", "history": [["Q", "A"]]}])
+def test_a_mark_on_the_row_is_for_all_its_answers(read, row):
+    marks = [{"train": False}, {"Train": "FALSE"}, {"loss_mask": 0}, {"train": True}, {"train": "G7"}, {"weight": 0}]
+    records = read(*(row | mark for mark in marks))
+    assert [sum(turn.is_target for turn in record.turns) for record in records] == [0, 0, 0, 2, 2, 2]
+
+
+@pytest.mark.parametrize("mark", [{"kto_tag": False}, {"kto_tag": "False"}, {"kto_tag": 0}, {"label": "FALSE"}])
+def test_an_answer_that_is_tagged_as_bad_is_refused(read, mark):
+    with pytest.raises(UserError, match="line 2: this is unpaired"):
+        read(*({"instruction": "Q", "output": "A"} | tag for tag in ({"kto_tag": True}, mark)))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"options": {"temperature": 0.7}},
+        {"options": '{"seed": 1, "stop": ["A"]}'},
+        {"options": "-l"},
+        {"choice": "a b"},
+    ],
+)
+def test_options_that_are_no_answers_to_choose_from_leave_a_chat(read, more):
+    assert read({"prompt": "Q", "response": "Use ls"} | more) == [chat("Q", "Use ls")]
+    assert read.notes == [f"not using the field(s) {next(iter(more))}"]
+
+
+@pytest.mark.parametrize(("options", "answer"), [("x|y", "B"), ("red, blue", "red"), ("A. x B. y", "So it is B")])
+def test_options_in_one_text_make_no_chat(read, options, answer):
+    with pytest.raises(UserError, match="multiple-choice"):
+        read({"question": "Q", "options": options, "answer": answer})
+
+
+def called(ids, results):
+    calls = [{"id": name, "function": {"name": "f", "arguments": {"of": name}}} for name in ids]
+    given = [{"role": "tool", "tool_call_id": name, "content": name} for name in results]
+    return [{"role": "assistant", "tool_calls": calls}, *given]
+
+
+def test_parallel_results_follow_the_order_of_their_calls(read):
+    (record,) = read({"messages": [Q, *called("cab", "bca"), *called("ab", "ba"), *called("ab", "yx"), A]})
+    assert "".join(turn.content for turn in record.turns if turn.role == "tool") == "cab" + "ab" + "yx"
+    assert not read.notes
+    with pytest.raises(UserError, match="a tool call has no result"):
+        read({"messages": [Q, *called("ab", "b"), A]})
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_a_table_that_pandas_saved_as_one_object_is_refused_with_the_mend(tmp_path, orient, indent):
+    table, path = pandas.DataFrame({"q": ["Q", "R"], "a": ["A", "B"]}), tmp_path / "a.json"
+    table.to_json(path, orient=orient, indent=indent)
+    with pytest.raises(UserError, match='orient="records"'):
+        list(read_records(path, parse_record))
+    table.to_json(path, orient="records", indent=indent)
+    assert list(read_records(path, parse_record)) == [chat("Q", "A"), chat("R", "B")]
+
+
+ODD = ('It\'s "so"\n', "是\\\u3000😀")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"q": "Q", "a": "A", "history": [list(ODD)]},
+        {"q": "Q", "a": "A", "history": [ODD]},
+        {"messages": [*as_messages(*ODD), Q | {"name": None}, A | {"train": True}]},
+    ],
+)
+def test_a_list_that_pandas_saved_in_a_cell_is_read(tmp_path, row):
+    pandas.DataFrame([row]).to_csv(path := tmp_path / "a.csv")
+    assert list(read_records(path, parse_record)) == [chat(*ODD, "Q", "A")]
+
+
+def test_a_context_may_be_a_list_of_texts_and_any_other_shape_points_to_the_flags(read):
+    row = {"question": "Q", "answer": "A"}
+    assert read(row | {"context": ["P", "R"]}, row | {"context": []}) == [chat("Q\nP\nR", "A"), chat("Q", "A")]
+    for context in ([1, 2], {"title": ["T"]}, [["T", ["S"]]]):
+        with pytest.raises(UserError, match="--question_fields"):
+            read(row | {"context": context})
 
 
 def test_reasoning_beside_an_answer_goes_inside_think(tmp_path, tokenizer):

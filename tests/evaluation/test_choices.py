@@ -15,7 +15,7 @@ from xihe.data.layouts import parse_record
 from xihe.data.reader import read_records
 from xihe.data.records import BadRow
 from xihe.evaluation.choices import Choices, holds_choices
-from xihe.evaluation.questions import parse_question
+from xihe.evaluation.questions import first_number, parse_question
 from xihe.evaluation.task import chance_scores
 
 HEADER = ",Question,A,B,C,D,Answer\n"
@@ -160,9 +160,15 @@ def test_a_benchmarks_layout_scores_as_under_lm_evals_own_task(folder, tmp_path,
         ("a.csv", "问题,A,B,C,答案\nQ,x,y,z,B"),
         ("a.csv", "question,choice1,choice2,choice3,answer\nQ,x,y,z,2"),
         ("a.csv", 'question,options,answer\nQ,"[""x"", ""y"", ""z""]",y'),
+        ("a.csv", "问题,选项一,选项二,选项三,答案\nQ,x,y,z,B"),
+        ("a.csv", "问题,选项甲,选项乙,选项丙,答案\nQ,x,y,z,y"),
+        ("a.csv", "question,opa,opb,opc,answer\nQ,x,y,z,B"),
+        ("a.csv", "question,option,answer\nQ,\"{'A': 'x', 'B': 'y', 'C': 'z'}\",B"),
+        ("a.json", '{"question": "Q", "option": {"A": "x", "B": "y", "C": "z"}, "answer": "B"}'),
+        ("a.json", '{"question": "Q", "choice": ["x", "y", "z"], "answer": "y"}'),
         ("a.json", '{"input": "Q", "A": "x", "B": "y", "C": "z", "target": "B"}'),
         ("a.json", '{"question": "Q", "options": {"A": "x", "B": "y", "C": "z"}, "answer": "y"}'),
-        ("a.json", '{"data": [{"question": "Q", "options": ["x", "y", "z"], "answer": 1.0}]}'),
+        ("a.json", '{"data": [{"question": "Q", "options": ["x", "y", "z"], "answer": "B"}]}'),
     ],
 )
 def test_options_are_found_wherever_they_are_kept_and_never_make_a_chat(tmp_path, name, content):
@@ -179,6 +185,50 @@ def test_the_original_arc_layout_and_a_passage():
     assert parse_question(row, "auto") == ("Q", "Question: Q\nAnswer:", ["x", "y"], 1)
     row = {"passage": "P", "question": "Q", "a": "x", "b": "y", "answer": "A"}
     assert parse_question(row, "letter") == ("Q", "P\nQ\nA. x\nB. y\nAnswer:", ["A", "B"], 0)
+    assert parse_question(row | {"passage": ["P", "R"]}, "text").prompt == "P\nR\nQ\nAnswer:"
+
+
+LISTED = {"question": "Q", "options": ["x", "y", "z"]}
+NUMBERED = {"question": "Q", "option1": "x", "option2": "y", "option3": "z"}
+MMLU = {"question": "Q", "choices": ["x", "y", "z"], "subject": "s"}
+
+
+@pytest.mark.parametrize(
+    ("row", "key", "answers", "right"),
+    [
+        (LISTED, "answer", [1.0, 2, 0], "yzx"),
+        (LISTED, "answer", [1, "2", 3.0, "A", "y"], "xyzxy"),
+        (NUMBERED, "answer", [1, 2], "xy"),
+        (NUMBERED, "answer", [1, 0], "yx"),
+        (MMLU, "answer", [1, 2], "yz"),
+        (MMLU, "answer", [1, 3], "xz"),
+        ({"question": "Q", "opa": "x", "opb": "1", "opc": "z"}, "cop", [1, 3], "xz"),
+        ({"question": "Q", "opa": "1", "opb": "y", "opc": "z"}, "cop", [1, 0], "y1"),
+        ({"question": "Q", "options": ["3", "7", "9"]}, "answer", ["3", "7"], "37"),
+    ],
+)
+def test_the_whole_file_decides_whether_answers_count_from_0_or_1(tmp_path, row, key, answers, right):
+    write_rows(path := tmp_path / "quiz.jsonl", [row | {key: answer} for answer in answers])
+    questions = read_records(path, partial(parse_question, style="text", first=first_number(path)))
+    assert "".join(question.options[question.answer] for question in questions) == right
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [([1, 2], "line 1: the answer 1 may count the options from 0 or from 1"), ([1, 3, 0], r"0 \(line 3.* 1 \(line 2")],
+)
+def test_a_file_that_does_not_show_how_it_counts_is_refused_whole(folder, tmp_path, evaluate, answers, message):
+    path = write_rows(tmp_path / "quiz.jsonl", [LISTED | {"answer": answer} for answer in answers])
+    with pytest.raises(UserError, match=message) as refusal:
+        evaluate(folder, path, "--skip_bad_rows")
+    assert "--skip_bad_rows" not in str(refusal.value)
+
+
+def test_each_file_of_a_folder_counts_in_its_own_way(folder, tmp_path, evaluate):
+    for name, answers in {"n/0": [0, 1], "n/1": [2, 3], "l/0": "AB", "l/1": "BC"}.items():
+        (path := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
+        write_rows(path, [LISTED | {"answer": answer} for answer in answers])
+    assert evaluate(folder, tmp_path / "n")["loss"] == evaluate(folder, tmp_path / "l")["loss"]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +239,7 @@ def test_the_original_arc_layout_and_a_passage():
         ({"choices": ["1", "2"], "answer": 2}, "must be one of 0, 1"),
         ({"a": "x", "b": "y", "answer": 1}, "must be one of A, B"),
         ({"a": "x", "b": "y", "answer": "AB"}, "must be one of A, B"),
+        ({"options": "['x' 'y' 'z']", "answer": "A"}, "not valid JSON"),
         ({"options": "A. x B. y", "answer": "A"}, "must list 2 to 26 options"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
 from string import ascii_uppercase
@@ -12,6 +13,7 @@ from xihe.data.records import BadRow
 from xihe.data.values import Number, Tracked, as_json, as_text, holds_data, named
 
 _NUMBERS = [str(number) for number in range(27)]
+_CHINESE_LABELS = str.maketrans("一二三四五六七八九甲乙丙丁戊", "123456789ABCDE")
 
 
 class Options(NamedTuple):
@@ -27,9 +29,11 @@ def _plain(name: str) -> str:
 @lru_cache(256)  # a file's rows have the same keys
 def _option_columns(names: tuple[str, ...]) -> dict[str, str]:
     """From each label to its column, where there are two or more, such as option_a and option_b."""
-    columns = {_plain(name): name for name in names}
-    for prefix in map(str.upper, keys.OPTION_PREFIXES):
-        series = [ascii_uppercase] if prefix in ("", "ANSWER") else [ascii_uppercase, _NUMBERS, _NUMBERS[1:]]
+    columns = {_plain(name).translate(_CHINESE_LABELS): name for name in names}
+    for prefix in map(str.upper, keys.LETTER_PREFIXES + keys.OPTION_PREFIXES):
+        series = (
+            [ascii_uppercase] if prefix.lower() in keys.LETTER_PREFIXES else [ascii_uppercase, _NUMBERS, _NUMBERS[1:]]
+        )
         for labels in series:
             found = {label: columns.get(prefix + label) or columns.get(label + prefix, "") for label in labels}
             if len(run := list(takewhile(found.get, labels))) > 1:
@@ -49,8 +53,30 @@ def with_stem(row: Tracked) -> Tracked:
 def is_multiple_choice(row: Tracked) -> bool:
     if not row.key_among(keys.STEMS):
         return False
-    names = (*keys.OPTION_LISTS, *_option_columns(tuple(with_stem(row))).values())
-    return any(holds_data(value := row.peek(name)) and value is not False for name in names)
+    columns = _option_columns(tuple(with_stem(row))).values()
+    filled = [
+        name for name in (*keys.OPTION_LISTS, *columns) if holds_data(value := row.peek(name)) and value is not False
+    ]
+    return any(name in columns or _are_options(row, name) for name in filled)
+
+
+def _are_options(row: Tracked, key: str) -> bool:
+    """Whether the key holds answers to choose from, readable or not. Ollama's "options" are settings."""
+    given = row.peek(key)
+    with suppress(BadRow):
+        given = _unpacked(given, key)
+    if isinstance(given, dict):
+        names = tuple(map(_plain, given))
+        return "TEXT" in names or bool(_option_columns(names)) or {len(name) for name in names} == {1}
+    if isinstance(given, list) and len(given) > 1:
+        return True
+    answer = str(row.peek(row.key_among(keys.ANSWERS) or "answer") or "").strip()
+    return len(answer) < 2 or answer in str(given) or bool(re.search(r"\bA\W.{1,500}B\W", str(given), re.DOTALL))
+
+
+def _unpacked(given: Any, key: str) -> Any:
+    """A table's cell holds a list as text."""
+    return as_json(given, key) if isinstance(given, str) and given.lstrip().startswith(("[", "{")) else given
 
 
 def read_options(row: Tracked) -> Options:
@@ -72,9 +98,7 @@ def read_options(row: Tracked) -> Options:
 
 def _listed(row: Tracked, key: str) -> tuple[list[Any], list[str]]:
     """["x", "y"], {"A": "x", ...}, {"text": [...], "label": [...]} or [{"text": "x", "label": "A"}, ...]."""
-    given: Any = row[key]
-    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
-        given = as_json(given, key)
+    given = _unpacked(row[key], key)
     values: Any = given
     labels: Any = []
     if isinstance(given, dict) and "text" in named(given):
@@ -93,17 +117,42 @@ def _listed(row: Tracked, key: str) -> tuple[list[Any], list[str]]:
     return values, [_plain(as_text(label, "label")) for label in labels]
 
 
-def right_option(row: Tracked, options: Options) -> int:
-    """The row gives its label or its text. In a plain list, a number is its place, counted from 0."""
+class _Answer(NamedTuple):
+    key: str
+    typed: str
+    label: str  # as a label is spelt
+    by_text: list[int]  # the options that have it as their text
+    may_count: bool  # whether a number here would be the option's place
+
+
+def _answer(row: Tracked, options: Options) -> _Answer:
     key = row.key_among(keys.RIGHT_OPTION + keys.RIGHT_LABEL) or "answer"
     value, count = row.get(key), len(options.texts)
     typed = as_text(value, key).strip()
     # A Chinese keyboard types a full-width Ａ, and pandas writes 1 as 1.0.
     label = unicodedata.normalize("NFKC", typed).strip("().、 ").removesuffix(".0").upper()
-    labels = options.labels or _NUMBERS[:count]
-    by_label = {name: at for names in (ascii_uppercase[:count], labels) for at, name in enumerate(names)}
     is_a_place = isinstance(value, int | float | Number) and not options.labels
     by_text = [] if is_a_place else [at for at, text in enumerate(options.texts) if text.strip() == typed]
+    is_numbered = options.labels in ([], _NUMBERS[:count], _NUMBERS[1 : count + 1])
+    is_lettered = options.labels == list(ascii_uppercase[:count])
+    return _Answer(key, typed, label, by_text, is_numbered or (is_lettered and key in keys.RIGHT_LABEL))
+
+
+def answer_number(row: Tracked, options: Options) -> int | None:
+    """The right option's place, counted from 0 or from 1, if that is how the row gives it."""
+    key, _, label, by_text, may_count = _answer(row, options)
+    is_text = by_text and key in keys.RIGHT_OPTION
+    return int(label) if may_count and not is_text and label in _NUMBERS[: len(options.texts) + 1] else None
+
+
+def right_option(row: Tracked, options: Options, first: int | None) -> int:
+    """The row gives its label, its text or its place. Places start at `first`, or else as the labels do, or at 0."""
+    key, typed, label, by_text, may_count = _answer(row, options)
+    count = len(options.texts)
+    labels = options.labels or _NUMBERS[:count]
+    if first is not None and may_count and label.isdigit():
+        labels = _NUMBERS[first : first + count]
+    by_label = {name: at for names in (ascii_uppercase[:count], labels) for at, name in enumerate(names)}
     if label not in by_label:
         if by_text:
             return by_text[0]

@@ -15,25 +15,31 @@ MEDIA = ("images", "image", "videos", "audios")
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 REJECTED_BESIDE_A_CHAT = ("rejected_response", "rejected_messages")  # whose own last answer is the chosen one
+GOOD_OR_BAD = ("label", "kto_tag")  # of an answer that has no rival
 
 # Inside a list of messages
 ROLE = ("role", "from")
 CONTENT = ("content", "value")
-TRAINED = ("loss", "weight", "train", "training", "loss_scale")  # false or 0 makes an answer context
+# False or 0 under one of these makes an answer context.
+TRAINED = ("loss", "weight", "train", "training", "trainable", "loss_scale", "loss_mask", "loss_weight")
+ROW_TRAINED = tuple(key for key in TRAINED if key != "weight")  # a table's weight may be in kilograms
+CALL_ID = ("tool_call_id", "call_id", "tool_use_id", "id")  # on a result
 USER_SAYS = ("human", "user", *ASKS)  # where one entry holds a whole exchange
 ASSISTANT_SAYS = ("assistant", "gpt", "bot", *ANSWERS)
 
 # Multiple choice
 STEMS = ("question", *QUESTIONS, "question_stem", "stem", "题目", "题干", "ctx", "ctx_a", "input")
-OPTION_LISTS = ("choices", "options", "endings", "选项")
-OPTION_PREFIXES = ("", "option", "choice", "answer", "ending", "选项")  # as in A, option_a and choice1
+OPTION_LISTS = ("choices", "options", "endings", "选项", "option", "choice", "备选项")
+OPTION_PREFIXES = ("option", "opt", "choice", "ending", "选项", "备选项")  # as in option_a, choice1 and 选项一
+LETTER_PREFIXES = ("", "answer", "ans", "op", "答案")  # before a letter only: answer1 and answer2 may both be right
 RIGHT_OPTION = (
     "answer",
     "correct_answer",
+    "correct_option",
     "correct",
     "target",
     "答案",
     "正确答案",
     "标准答案",
 )  # its label or its text
-RIGHT_LABEL = ("answerkey", "answer_key", "answer_index", "answer_idx", "gold", "label")
+RIGHT_LABEL = ("answerkey", "answer_key", "answer_index", "answer_idx", "gold", "label", "cop")

@@ -5,10 +5,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from xihe.data import keys
 from xihe.data.choices import is_multiple_choice
-from xihe.data.messages import are_messages, are_parts, build_chat, read_messages, read_transcript, reasoning_of
+from xihe.data.messages import (
+    are_messages,
+    are_parts,
+    as_weight,
+    build_chat,
+    read_messages,
+    read_transcript,
+    reasoning_of,
+)
 from xihe.data.nested import has_spans, span_answer
 from xihe.data.records import BadRow, Chat, Document, Pair, Record, Role, Turn
-from xihe.data.values import Tracked, as_json, as_json_text, as_text, holds_data, named
+from xihe.data.values import Tracked, as_json, as_json_text, as_passage, as_text, holds_data, named
 
 EXPECTED = (
     "text; messages; question and answer (问题, 答案); instruction and output; prompt and completion; "
@@ -68,7 +76,8 @@ def _question(row: Tracked) -> list[Turn]:
         raise BadRow('"history" must be a list of [question, answer] pairs')
     roles: tuple[Role, Role] = ("user", "assistant")
     earlier = [Turn(role, as_text(text, "history")) for pair in history for role, text in zip(roles, pair, strict=True)]
-    parts = [as_text(row[name], name) for name in (key, "input", *keys.PASSAGES) if name and name in row]
+    parts = [as_text(row[name], name) for name in (key, "input") if name and name in row]
+    parts += [as_passage(row[name], name) for name in keys.PASSAGES if name in row]
     text = "\n".join(part for part in parts if part.strip())
     if (spoken := read_transcript(text))[-1:] == [Turn("assistant", "")]:  # it ends by asking for the answer
         return earlier + spoken[:-1]
@@ -164,11 +173,14 @@ def _checked(chosen: Chat, rejected: Chat) -> Pair:
 
 
 def _is_unpaired(row: Tracked) -> bool:
-    return "text" not in row and (row.peek("label") is False or "completion" in row)
+    """A label of 0 alone may be a class."""
+    is_bad = as_weight(row.peek("kto_tag")) == 0 or str(row.peek("label")).strip().lower() == "false"
+    return "text" not in row and (is_bad or "completion" in row)
 
 
 def _refuse_unpaired(row: Tracked) -> NoReturn:
-    raise BadRow('this is unpaired preference data (an answer and a "label", as for KTO), not a chat or a pair')
+    key = row.key_among(keys.GOOD_OR_BAD)
+    raise BadRow(f'this is unpaired preference data (an answer and a "{key}", as for KTO), not a chat or a pair')
 
 
 def _refuse_choices(row: Tracked) -> NoReturn:
@@ -193,7 +205,7 @@ LAYOUTS = [
     Layout([keys.REJECTED_BESIDE_A_CHAT, keys.LISTS + keys.ANSWERS], _chat_and_rejected_answer, _has_rejected_answer),
     Layout([("rejected", "non_preferred_output"), keys.LISTS + keys.ASKS], _two_sides),  # to say what is missing
     Layout([("output",)], _ranked_answers, _is_ranked),
-    Layout([("label",)], _refuse_unpaired, _is_unpaired),
+    Layout([keys.GOOD_OR_BAD], _refuse_unpaired, _is_unpaired),
     Layout([keys.LISTS], _listed_chat),
     Layout([keys.STEMS], _refuse_choices, is_multiple_choice),
     Layout([keys.ASKS, keys.ANSWERS], _question_and_answer),

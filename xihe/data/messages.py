@@ -2,7 +2,8 @@
 
 import json
 import re
-from itertools import pairwise
+from collections.abc import Collection, Iterator
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from xihe.data import keys
@@ -49,6 +50,7 @@ def _calls(value: Any, message: Tracked) -> list[dict[str, Any]]:
     calls = []
     for entry in _as_list(as_json(value, "a tool call")):
         call = message.nested(named(entry, "a tool call").get("function", entry), "tool_calls", "a tool call")
+        call.setdefault("id", named(entry).peek("id"))
         call.taken |= {"id", "type"}  # an API's bookkeeping
         given: Any = next((call[key] for key in ("arguments", "parameters", "args", "input") if call.get(key)), {})
         if not isinstance(arguments := as_json(given, "arguments"), dict):
@@ -65,15 +67,21 @@ def reasoning_of(fields: Tracked) -> str:
     return ""
 
 
-def _is_marked_as_context(fields: Tracked, role: Role) -> bool:
+def as_weight(mark: Any) -> float | None:
+    """None for what is neither a number nor a yes or no."""
+    typed = str(mark).strip().lower() or "true"
+    try:
+        return _YES_OR_NO[typed] if typed in _YES_OR_NO else float(typed)
+    except ValueError:
+        return None
+
+
+def _is_marked_as_context(fields: Tracked, role: Role, marks: Collection[str] = keys.TRAINED) -> bool:
     """A mark that cannot be followed, such as a weight of 0.5 or a question to train on, stays an unused key."""
     is_context = False
-    for key in fields.keys() & keys.TRAINED:
-        typed = str(fields.peek(key)).strip().lower() or "true"
-        try:
-            weight = _YES_OR_NO[typed] if typed in _YES_OR_NO else float(typed)
-        except ValueError:
-            raise BadRow(f'a turn\'s "{key}" must be true, false, 1 or 0, but is {typed:.40}') from None
+    for key in fields.keys() & marks:
+        if (weight := as_weight(fields.peek(key))) is None:
+            raise BadRow(f'a turn\'s "{key}" must be true, false, 1 or 0, but is {fields.peek(key)!s:.40}')
         if weight == 0 or (weight == 1 and role == "assistant"):
             fields.taken.add(key)
         is_context |= weight == 0
@@ -137,8 +145,7 @@ def read_messages(value: Any, key: str, row: Tracked) -> list[Turn]:
             raise BadRow(f'{len(messages)} turns without roles cannot be question-answer pairs. Give each a "role"')
         names = ["user", "assistant"] * (len(messages) // 2)
     turns: list[Turn] = []
-    for typed, message in zip(names, messages, strict=True):
-        name = as_text(typed, "role").strip().lower()
+    for name, message in _in_call_order([as_text(name, "role").strip().lower() for name in names], messages):
         turn = _message(name, message, message.first(keys.CONTENT, ""))
         # ms-swift gives each call a turn of its own, though the model says them all, and any text before, in one go.
         if name == "tool_call" and turns and turns[-1].role == "assistant" and turns[-1].is_target == turn.is_target:
@@ -146,6 +153,25 @@ def read_messages(value: Any, key: str, row: Tracked) -> list[Turn]:
         else:
             turns.append(turn)
     return turns
+
+
+def _in_call_order(names: list[str], messages: list[Tracked]) -> Iterator[tuple[str, Tracked]]:
+    """Each message with its role. Ids are not trained on, so only their order ties parallel results to their calls.
+
+    A message's calls are known once the caller has read it.
+    """
+    ids: list[list[str]] = []  # of the calls in each of the last answers
+    for role, group in groupby(zip(names, messages, strict=True), lambda pair: _ROLES.get(pair[0])):
+        run = list(group)
+        if role == "tool":
+            places = {call: at for at, call in enumerate(chain(*ids))}
+            answered = [str(message.first(keys.CALL_ID, "")) for _, message in run]
+            if places.keys() >= (given := set(answered)):
+                if any(first not in given and then in given for first, then in pairwise(ids[-1])):
+                    raise BadRow("a tool call has no result, so the next call's result would be taken for it")
+                run = [run[at] for at in sorted(range(len(run)), key=lambda at: places[answered[at]])]
+        yield from run
+        ids = [[str(call.peek("id")) for key, call in message.inner if key == "tool_calls"] for _, message in run]
 
 
 def _exchange(fields: Tracked) -> list[Turn]:
@@ -178,13 +204,16 @@ def _tools(row: Tracked) -> list[dict[str, Any]]:
 
 
 def build_chat(row: Tracked, messages: list[Turn]) -> Chat:
-    """`row` may hold a system turn and tools. The chat need not have an answer yet."""
+    """`row` may hold a system turn, tools, and a mark for all its answers. The chat need not have an answer yet."""
     if media := next((key for key in keys.MEDIA if row.get(key)), None):
         raise BadRow(f'this chat has "{media}", and the model reads only text')
     system = as_text(row.first(keys.SYSTEM, ""), "system")
     if Turn("system", system) not in messages:
         messages = [Turn("system", system), *messages]
     turns = [turn for turn in messages if turn.role != "system" or turn.content]
+    marks = [key for key in keys.ROW_TRAINED if key in row and as_weight(row.peek(key)) is not None]
+    if _is_marked_as_context(row, "assistant", marks):
+        turns = [turn._replace(context_only=turn.role == "assistant") for turn in turns]
     if not any(turn.role == "user" for turn in turns):
         raise BadRow("the chat has no user turn")
     for number, (before, turn) in enumerate(pairwise([Turn("system", ""), *turns]), 1):

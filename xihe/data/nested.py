@@ -26,6 +26,8 @@ def split_rows(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _entries(row: Tracked) -> list[Tracked]:
+    if _is_a_whole_table(row):
+        raise BadRow('this is a whole table in one object. In pandas, save it with to_json(path, orient="records")')
     if "instances" in row:
         if not isinstance(instances := row.peek("instances"), list) or not instances:
             raise BadRow('"instances" must be a list of objects, each with an "output"')
@@ -35,6 +37,13 @@ def _entries(row: Tracked) -> list[Tracked]:
     if _are_objects(paragraphs := row.peek("paragraphs")) and all("qas" in named(one) for one in paragraphs):
         return [question for paragraph in _spread(row, "paragraphs") for question in _spread(paragraph, "qas")]
     return _spread(row, "qas") if _are_objects(row.peek("qas")) else [row]
+
+
+def _is_a_whole_table(row: Tracked) -> bool:
+    """As pandas writes one by default, with orient="index", and with orient="split"."""
+    if not row or not all(isinstance(value, dict) and value for value in row.values()):
+        return row.keys() - {"index"} == {"columns", "data"}
+    return all(map(str.isdigit, row)) or all(str(key).isdigit() for column in row.values() for key in column)
 
 
 def _are_objects(value: Any) -> bool:

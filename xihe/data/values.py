@@ -1,8 +1,10 @@
 """A row's keys and values, taken as they were typed."""
 
+import ast
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from xihe.data.records import BadRow
@@ -94,6 +96,30 @@ def as_text(value: Any, name: str) -> str:
     return str(value)
 
 
+def as_passage(value: Any, name: str) -> str:
+    """A text, or a list of texts joined by lines."""
+    if isinstance(value, list) and all(type(text) is str for text in value):
+        value = "\n".join(value)
+    if isinstance(value, list | dict):
+        raise BadRow(
+            f'"{name}" must be text or a list of texts. For a chat, give --question_fields and --answer_field: '
+            f"{name} becomes JSON text if it is among them, and is left out if not"
+        )
+    return as_text(value, name)
+
+
+def _decoded(text: str) -> Any:
+    """JSON, or a list or dict as Python prints it, which is how pandas saves one in a table."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        with suppress(ValueError, SyntaxError, MemoryError):
+            data = ast.literal_eval(text.strip())
+            if "".join(repr(data).split()) == "".join(text.split()):  # Python would read NumPy's ['a' 'b'] as ['ab']
+                return json.loads(json.dumps(data))
+        raise
+
+
 def as_json(value: Any, name: str) -> Any:
     """Plain JSON data, whether it was given so or inside a string, as tables and many sets give it."""
 
@@ -109,7 +135,7 @@ def as_json(value: Any, name: str) -> Any:
         )
 
     try:
-        data = json.loads(value) if isinstance(value, str) else plain(value)
+        data = _decoded(value) if isinstance(value, str) else plain(value)
         as_text(json.dumps(data, ensure_ascii=False), name)
     except (ValueError, TypeError, RecursionError) as error:
         raise BadRow(f'"{name}" is not valid JSON ({error})') from None

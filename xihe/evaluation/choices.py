@@ -1,6 +1,7 @@
 """Multiple choice by likelihood: the model's answer is the option that it finds likeliest after the question."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,7 @@ from xihe.data.formats import UnknownColumns, read_rows
 from xihe.data.records import BadRow
 from xihe.data.tokenizer import Tokenizer
 from xihe.data.values import named
-from xihe.evaluation.questions import Question, parse_question
+from xihe.evaluation.questions import Question, first_number, parse_question
 from xihe.evaluation.task import Entry, Scores, Task, chance_scores, count_fitting, loss_scores, read_entry
 from xihe.model import XiheForCausalLM
 from xihe.store.seen import question_hashes
@@ -46,7 +47,13 @@ class Choices(Task):
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
-        read, skipped = read_entry(entry, (), partial(parse_question, style=entry.options.choice_style))
+        read: list[Question] = []
+        skipped = 0
+        for path in entry.files:  # each has its own way to count options
+            parse = partial(parse_question, style=entry.options.choice_style, first=first_number(path))
+            questions, bad = read_entry(replace(entry, files=[path]), (), parse)
+            read += questions
+            skipped += bad
         read = [read[row] for row in entry.subset(len(read))]
         self.hashes = question_hashes([question.text for question in read])[:, None]
         self.questions: list[Question] = []

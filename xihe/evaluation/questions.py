@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
+from xihe.base.errors import UserError
 from xihe.data import keys
-from xihe.data.choices import Options, read_options, right_option, with_stem
+from xihe.data.choices import answer_number, read_options, right_option, with_stem
+from xihe.data.formats import read_rows
 from xihe.data.records import BadRow
-from xihe.data.values import Tracked, as_text, named
+from xihe.data.values import Tracked, as_passage, as_text, named
 
 _CONNECTORS = {"cause": ("because", "因为"), "effect": ("therefore", "所以")}
 
@@ -17,7 +21,7 @@ class Question(NamedTuple):
     text: str  # as the file has it
     prompt: str
     options: list[str]  # each follows the prompt after a space, as in lm-eval
-    answer: int
+    answer: int = 0
 
 
 def _text(row: Tracked, key: str) -> str:
@@ -32,13 +36,12 @@ def _is_chinese(text: str) -> bool:
 
 def _ask(row: Tracked, text: str, question: str, cue: str, by_letter: bool, title: str = "") -> Question:
     """A passage comes first, since the cue must follow the question."""
-    options = read_options(row)
-    answer, texts = right_option(row, options), options.texts
-    passages = [as_text(row[key], key).strip() for key in (*keys.PASSAGES, "article") if key in row]
+    texts = read_options(row).texts
+    passages = [as_passage(row[key], key).strip() for key in (*keys.PASSAGES, "article") if key in row]
     letters = list(ascii_uppercase[: len(texts)])
     listed = [f"{letter}. {option}" for letter, option in zip(letters, texts, strict=True)] if by_letter else []
     prompt = "\n".join([*filter(None, passages), question, *listed, cue])
-    return Question(text, title + prompt, letters if by_letter else texts, answer)
+    return Question(text, title + prompt, letters if by_letter else texts)
 
 
 def _general(row: Tracked, style: str) -> Question:
@@ -74,7 +77,7 @@ def _hellaswag(row: Tracked, style: str) -> Question:
         text = _text(row, "ctx")
     activity, options = as_text(row.get("activity_label", ""), "activity_label"), read_options(row)
     prompt = clean(f"{activity}: {text}" if activity else text)
-    return Question(text.strip(), prompt, list(map(clean, options.texts)), right_option(row, options))
+    return Question(text.strip(), prompt, list(map(clean, options.texts)))
 
 
 def _copa(row: Tracked, style: str) -> Question:
@@ -83,8 +86,7 @@ def _copa(row: Tracked, style: str) -> Question:
     if kind not in _CONNECTORS:
         raise BadRow(f'"question" must be one of {", ".join(_CONNECTORS)}, but is {kind!r:.40}')
     options = [option[0].lower() + option[1:] for option in read_options(row).texts]
-    answer = right_option(row, Options(options, ["0", "1"]))
-    return Question(text, f"{text.rstrip('.。')} {_CONNECTORS[kind][_is_chinese(text)]}", options, answer)
+    return Question(text, f"{text.rstrip('.。')} {_CONNECTORS[kind][_is_chinese(text)]}", options)
 
 
 # The first whose keys a row has puts its question.
@@ -96,8 +98,34 @@ _LAYOUTS: list[tuple[set[str], Callable[[Tracked, str], Question]]] = [
     ({"question", "choices", "answer"}, _mmlu),
     (set(), _general),
 ]
+_FROM_ZERO = [{"question", "choices", "answer", "subject"}, {"ctx", "endings"}, {"ctx_a", "endings"}]  # MMLU, HellaSwag
 
 
-def parse_question(value: Any, style: str) -> Question:
+def parse_question(value: Any, style: str, first: int | None = None) -> Question:
+    """`first` is the number that the file gives its first option, if the file shows it."""
     row = with_stem(named(value))
-    return next(ask(row, style) for needs, ask in _LAYOUTS if needs <= row.keys())
+    ask = next(ask for needs, ask in _LAYOUTS if needs <= row.keys())
+    if first is None and ask is _copa:  # whose choice1 has the label 0
+        first = 0
+    return ask(row, style)._replace(answer=right_option(row, read_options(row), first))
+
+
+def first_number(path: Path) -> int | None:
+    """Whether a file's answers count from 0 or from 1. None if it does not show, and each row can do without."""
+    shown: dict[int, str] = {}  # each start, with the first row that shows it
+    unclear = ""
+    for place, value, _ in read_rows(path):
+        with suppress(BadRow):  # it is named when the questions are read
+            options = read_options(row := with_stem(named(value)))
+            if (number := answer_number(row, options)) in (0, len(options.texts)):
+                shown.setdefault(1 if number else 0, f"{place} has the answer {number}")
+            elif number and "1" not in options.labels and not any(needs <= row.keys() for needs in _FROM_ZERO):
+                unclear = unclear or f"{place}: the answer {number}"
+    if len(shown) == 2:
+        raise UserError(f"{path} counts options both from 0 ({shown[0]}) and from 1 ({shown[1]}). Correct one of them")
+    if unclear and not shown:
+        raise UserError(
+            f"{path}, {unclear} may count the options from 0 or from 1, and no readable answer is 0 or the number "
+            "of options. Give the answers as letters: A for the first option"
+        )
+    return next(iter(shown), None)
