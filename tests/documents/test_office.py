@@ -183,3 +183,45 @@ def test_slides_are_read_in_the_order_shown(tmp_path):
 def test_a_renamed_file_is_refused(tmp_path):
     pptx.Presentation().save(tmp_path / "a.docx")
     assert "it holds a presentation" in read_document(tmp_path / "a.docx", "rapidocr").problem
+
+
+LINED = '<w:u w:val="single"/>'
+
+
+@pytest.mark.parametrize(
+    ("runs", "text"),
+    [
+        ([run("首都是"), run(" ", LINED), run("   ", LINED + "<w:b/>"), run("。")], "首都是____。"),
+        ([run("Name:"), f"<w:r><w:rPr>{LINED}</w:rPr><w:tab/></w:r>"], "Name:____"),
+        (['<w:pPr><w:tabs><w:tab w:leader="underscore"/></w:tabs></w:pPr>', run("A"), "<w:r><w:tab/></w:r>"], "A____"),
+        ([run("He "), run("  21  ", LINED), run(" it")], "He ____21____ it"),
+        (
+            [run("Stop.", LINED), run("  ", LINED), run("Go", LINED), run("  ", '<w:u w:val="none"/>'), run("on")],
+            "Stop.  Go  on",
+        ),
+    ],
+)
+def test_underlined_spaces_are_blanks(tmp_path, runs, text):
+    assert read(tmp_path, docx.Document(), *runs).text == text
+
+
+@pytest.mark.parametrize(
+    ("mark", "font", "label"), [("☒", "", "☒"), ("☐", "", "☐"), ("\uf0fc", "Wingdings", "✓"), ("\uf0b7", "Symbol", "-")]
+)
+def test_a_bullet_that_is_a_check_box_is_kept(tmp_path, mark, font, label):
+    document = docx.Document()
+    level = f'<w:numFmt w:val="bullet"/><w:lvlText w:val="{mark}"/><w:rPr><w:rFonts w:ascii="{font}"/></w:rPr>'
+    shape = f'<w:abstractNum w:abstractNumId="90"><w:lvl w:ilvl="0">{level}</w:lvl></w:abstractNum>'
+    (definitions := document.part.numbering_part.element).extend(elements(shape))
+    place = f'<w:pPr><w:numPr><w:numId w:val="{definitions.add_num(90).numId}"/></w:numPr></w:pPr>'
+    assert read(tmp_path, document, place, run("Paid")).text == f"{label} Paid"
+
+
+def test_slides_keep_blanks_and_check_boxes(tmp_path):
+    deck = pptx.Presentation()
+    line = deck.slides.add_slide(deck.slide_layouts[1]).placeholders[1].text_frame.paragraphs[0]
+    line._p.get_or_add_pPr().extend(elements('<a:buChar char="☐"/>'))
+    line.add_run().text = "2 + 2 ="
+    (blank := line.add_run()).text, blank.font.underline = "    ", True
+    deck.save(tmp_path / "a.pptx")
+    assert read_document(tmp_path / "a.pptx", "rapidocr").text == "☐ 2 + 2 =____"

@@ -169,3 +169,48 @@ def test_a_book_is_read_in_the_order_of_its_spine(tmp_path):
 def test_a_book_with_encrypted_pages_is_refused(tmp_path, part, problem):
     listing = f"<encryption><CipherReference xmlns='http://www.w3.org/2001/04/xmlenc#' URI='{part}'/></encryption>"
     assert book(tmp_path, {"META-INF/encryption.xml": listing}).problem == problem
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<div style='display:flex'><span>Qty</span><span>12</span><b>3<i>0</i></b></div>", "Qty 12 30"),
+        ("<style>.r{display:grid}</style><a class=r>Qty<b>12</b></a><a class=r>30 m<sup>2</sup></a>", "Qty 12\n30 m^2"),
+        ("<div class='flex gap-2'><span>1</span><span>2</span></div>", "1 2"),
+        ("<pre style='display:flex'><b>f</b><b>(x)</b></pre>", "f(x)"),
+        (
+            "10<span style='position:relative;top:-4.0pt'>-3</span> x<i style='position:relative;top:2pt'>i</i>",
+            "10^-3 x_i",
+        ),
+        ("2<span style='vertical-align:.4em'>n</span> 1<span style='position:relative;top:1px'>0</span>", "2^n 10"),
+        (
+            "<style>sup{position:relative;top:-.5em}</style>2<sup>8</sup> <b style='position:relative;top:4px'>a</b>",
+            "2^8 a",
+        ),
+        ("<span style='position:relative;top:-3pt'>1<b>0</b></span>", "10"),
+        ("<span class=overline>A<i style='text-decoration:overline'>B</i></span>C", r"\overline{A\overline{B}}C"),
+        ("A <u>&nbsp; &nbsp;</u> b <u>c</u><u> </u><u>d</u>", "A ____ b c d"),
+        ("2 + <span style='border-bottom:1px solid;display:inline-block;width:4em'></span> = 5", "2 + ____ = 5"),
+        ("By <span style='border-bottom:1px solid;display:inline-block;width:4em'>Li</span>", "By Li"),
+        ("<pre><ol><li>if x:<li>  y</ol><ul class=pre-numbering><li>1<li>2</ul></pre>", "if x:\n  y"),
+        ("<div style='white-space:pre-wrap'><ol><li>a</ol></div>", "1. a"),
+        ("<span class=katex-mathml> x 2 x^2 </span><span class=katex-html>x2</span>", "$x^2$"),
+        ("<span class=MathJax><nobr>x2</nobr></span><script type=math/tex>x^2</script>", "$x^2$"),
+        ("<div class=MathJax_Display><math><mi>x</mi></math></div><script type=math/tex>x</script>", "$x$"),
+        (
+            "<mjx-container><svg></svg><mjx-assistive-mml><math><mi>x</mi></math></mjx-assistive-mml></mjx-container>",
+            "$x$",
+        ),
+        ("<span data-formula='a^2'><svg><g data-mml-node=math></g></svg></span>", "$a^2$"),
+    ],
+)
+def test_what_styles_and_scripts_draw_keeps_its_meaning(tmp_path, page, text):
+    assert read(tmp_path, page) == Reading(text)
+
+
+@pytest.mark.parametrize(
+    "drawn", ["<mjx-container><mjx-c></mjx-c></mjx-container>", "<svg><g data-mml-node=math></g></svg>"]
+)
+def test_a_formula_without_its_source_is_marked_and_counted(tmp_path, drawn):
+    text, _, (note,) = read(tmp_path, f"If {drawn} holds")
+    assert text == "If [equation] holds" and "1 formula(s)" in note

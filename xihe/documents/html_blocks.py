@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from xihe.documents.blanks import show_blanks
 from xihe.documents.cells import Cell
 from xihe.documents.inline import spell_out
 from xihe.documents.numbering import numeral
@@ -27,7 +28,8 @@ class Lines:
     has_code: bool = False
 
     def end_line(self) -> None:
-        if line := spell_out(_collapse("".join(self.pieces)), self.left_out).strip(" ").strip(_KEPT_SPACES[-1]):
+        marked = _collapse(show_blanks("".join(self.pieces)))
+        if line := spell_out(marked, self.left_out).strip(" ").strip(_KEPT_SPACES[-1]):
             self.finished.append(self.label + re.sub(" +", " ", line).translate(_RESTORE) + "\n")
             self.label = ""
         self.pieces.clear()

@@ -4,7 +4,8 @@ import re
 
 from lxml.etree import _Element
 
-from xihe.documents.archive import attribute, setting
+from xihe.documents.archive import attribute, find, setting
+from xihe.documents.inline import in_font
 
 _DIGITS = "零一二三四五六七八九"
 _ROMAN = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
@@ -28,6 +29,12 @@ def numeral(number: int, style: str) -> str:
         letters = "x" * tens + _ROMAN[ones]
         return letters.upper() if style.startswith("upper") else letters
     return "" if style == "none" else f"{number:02}" if style == "decimalZero" else str(number)
+
+
+def bullet(mark: str, font: str) -> str:
+    """A check box, a tick or a cross says something about its item. Any other bullet is a dash."""
+    mark = in_font(mark, font)
+    return f"{mark} " if re.fullmatch("[☐☑☒□◻✓✔✅✗✘❌🗴-🗹]", mark) else "- "
 
 
 def _by(name: str, parent: _Element | None, tag: str) -> dict[str, _Element]:
@@ -76,6 +83,8 @@ class Numbering:
         self._counts[shape] = counts
         self._begun.add((list_id, depth))
         if of_level(depth, "numFmt") == "bullet":
-            return "  " * depth + "- "
+            fonts = find(levels[str(depth)], "rPr/rFonts")
+            font = "" if fonts is None else attribute(fonts, "ascii")
+            return "  " * depth + bullet(of_level(depth, "lvlText") or "", font)
         label = re.sub(r"%(\d)", written, of_level(depth, "lvlText") or "")
         return label + " " * bool(label and label[-1] not in "、）")

@@ -8,10 +8,12 @@ from pathlib import Path
 from lxml.etree import _Element
 
 from xihe.documents.archive import Archive, attribute, find, name_of
+from xihe.documents.blanks import UNDERLINED, show_blanks
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import office_latex
 from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
-from xihe.documents.numbering import numeral
+from xihe.documents.latex import formula
+from xihe.documents.numbering import bullet, numeral
 
 _MARGINS = ("dt", "ftr", "hdr", "sldNum")  # placeholders for the date, the footer, the header and the slide's number
 _NUMERALS = {"alphaLc": "lowerLetter", "alphaUc": "upperLetter", "romanLc": "lowerRoman", "romanUc": "upperRoman"}
@@ -76,12 +78,13 @@ def _paragraphs(body: _Element, left_out: Counter[str]) -> str:
     lines = []
     counts: dict[int, int] = {}  # at each depth, how many numbered paragraphs have come in a row
     for paragraph in body.iterfind("{*}p"):
-        if not (marked := "".join(map(_run, paragraph))).strip():
+        if not (marked := show_blanks("".join(map(_run, paragraph)))).strip():
             continue
         depth = 0 if (properties := find(paragraph, "pPr")) is None else min(int(properties.get("lvl", 0)), 8)
         earlier = counts.get(depth, 0)
         counts = {level: count for level, count in counts.items() if level < depth}
-        label = "" if find(paragraph, "pPr/buChar") is None else "- "
+        font = "" if (face := find(paragraph, "pPr/buFont")) is None else face.get("typeface", "")
+        label = "" if (mark := find(paragraph, "pPr/buChar")) is None else bullet(mark.get("char", ""), font)
         if (numbered := find(paragraph, "pPr/buAutoNum")) is not None:
             counts[depth] = earlier + 1
             label = _label(numbered.get("type", ""), int(numbered.get("startAt", 1)) + earlier)
@@ -101,7 +104,7 @@ def _run(run: _Element) -> str:
         case "br":
             return "\n"
         case "oMath":
-            return f"${office_latex(run, _run)}$"
+            return formula(office_latex(run, _run).replace(STRUCK, ""))
         case "m" | "oMathPara" | "AlternateContent" | "Choice":
             return "".join(map(_run, run))
     text = run.findtext("{*}t", "")
@@ -113,4 +116,6 @@ def _run(run: _Element) -> str:
         if re.search("[1-9]", baseline := form.get("baseline", "0")):
             raised = RAISED if find(form, "hlinkClick") is None else NOTE
             text = wrap(text, LOWERED if baseline.startswith("-") else raised)
+        if form.get("u", "none") not in ("none", "words"):
+            text = wrap(text, UNDERLINED)
     return text

@@ -6,11 +6,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _DECLARATION = re.compile(
-    r"(?<![\w-])(text-decoration|vertical-align|white-space|font-family|list-style|display)(?:-line|-type)?\s*:([^;!]*)"
+    r"(?<![\w-])(text-decoration|vertical-align|white-space|font-family|list-style|display"
+    r"|position|top|bottom|border-bottom|width|min-width)(?:-line|-type)?\s*:([^;!]*)"
 )
 _NAME = re.compile(r"[.#]?[\w-]+")
 _PLAIN_SELECTOR = re.compile(r"[\w\s.#>-]*[\w-]")  # tags, classes and ids, with no states or attributes
-_FRAMEWORKS = ".line-through, .text-decoration-line-through { text-decoration: line-through }"  # often on a CDN
+# Tailwind's and Bootstrap's classes, whose stylesheets are often on a CDN.
+_FRAMEWORKS = """
+.line-through, .text-decoration-line-through { text-decoration: line-through } .overline { text-decoration: overline }
+.flex, .d-flex, .grid, .d-grid { display: flex } .inline-flex, .d-inline-flex, .inline-grid { display: inline-flex }
+"""
+_POINTS = {"pt": 1, "px": 0.75, "em": 12, "rem": 12, "ex": 6, "%": 0.12}
 
 
 class _Rule(NamedTuple):
@@ -22,6 +28,17 @@ class _Rule(NamedTuple):
 
 def declarations(css: str) -> dict[str, str]:
     return {name: setting.strip() for name, setting in _DECLARATION.findall(css.lower())}
+
+
+def points(length: str) -> float:
+    found = re.fullmatch(r"([-+]?\d*\.?\d+)(\D+)", length)
+    return float(found[1]) * _POINTS.get(found[2], 0) if found else 0
+
+
+def rise(style: Mapping[str, str]) -> float:
+    """How many points an inline element stands above its line."""
+    offset = -points(style.get("top", "")) or points(style.get("bottom", ""))
+    return points(style.get("vertical-align", "")) + offset * (style.get("position") == "relative")
 
 
 def names_of(tag: str, attributes: Mapping[str, str]) -> set[str]:

@@ -12,17 +12,23 @@ import webencodings  # type: ignore[import-untyped]
 from bs4.dammit import EncodingDetector
 from lxml import etree
 
+from xihe.documents.blanks import UNDERLINED
 from xihe.documents.cells import Cell, table_lines
-from xihe.documents.equations import mathml_latex
+from xihe.documents.equations import drawn_latex, mathml_latex
 from xihe.documents.html_blocks import COUNTDOWN, KEEP_SPACES, ItemList, Lines, Table, integer
 from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, report, wrap
+from xihe.documents.latex import formula
 from xihe.documents.plain import decoded
-from xihe.documents.stylesheet import Stylesheet, declarations, names_of
+from xihe.documents.stylesheet import Stylesheet, declarations, names_of, points, rise
 
 Attributes = Mapping[str, str]
 
 _UNSEEN = {"title", "script", "style", "noscript", "template", "svg", "iframe", "datalist", "rt", "rp", "nav"}
-_UNSEEN |= {".katex-html", ".MathJax_Preview", ".linenos"}  # a formula's second copy, and the line numbers of code
+_UNSEEN |= {".katex-html", ".MathJax_Preview"}  # a formula's second copy
+_UNSEEN |= {".linenos", ".lineno", ".pre-numbering", ".hljs-ln-numbers", ".line-numbers-rows"}  # beside code
+_FORMULAS = {"mjx-container", ".katex-mathml", ".MathJax", ".MathJax_SVG", ".MathJax_CHTML"}  # as they were drawn
+_FORMULAS |= {".MathJax_Display", ".MathJax_SVG_Display", ".MJXc-display"}
+_NO_SOURCE = "formula(s) saved without their source, each marked [equation]"
 _UNSEEN_ROLES = {"navigation", "banner", "contentinfo", "doc-pagebreak", "pagebreak"}
 _ARTICLES = {"article", "aside", "blockquote", "figure", "main", "section"}  # a footer in one is part of the text
 _BLOCK = re.compile(
@@ -33,6 +39,8 @@ _NUMERALS = {"a": "lowerLetter", "A": "upperLetter", "i": "lowerRoman", "I": "up
 _NUMERALS |= {f"{case}-{kind}": f"{case}Letter" for case in ("lower", "upper") for kind in ("alpha", "latin")}
 _NUMERALS |= {"lower-roman": "lowerRoman", "upper-roman": "upperRoman"}
 _AROUND = {"q": ("“", "”"), "button": (" ", " "), "label": (" ", " ")}
+_SCRIPT = re.compile(r"[-+−–.\dA-Za-z]{1,4}\s*")  # an exponent or an index
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f]")  # not allowed in an element tree
 _ICON = re.compile(r"\b(?:fa|bi|mdi|icon|glyphicon)-(?:(check|tick|ok)|times|xmark|x|cross|close)\b")
 
 
@@ -82,8 +90,11 @@ class _Context(NamedTuple):
     write_to: Lines | None  # None where text is unseen
     ancestors: frozenset[str] = frozenset()
     marks: tuple[str, ...] = ()
+    shift: str = ""  # the marks for text that is moved off its line, if it looks like an exponent or an index
     font: str = ""
     is_struck: bool = False
+    is_underlined: bool = False
+    is_flex: bool = False  # its children stand apart, with no space written between them
     preformatted: bool = False
     link: str = ""
     in_cell: bool = False
@@ -103,6 +114,8 @@ class _Page:
         self._tree: etree.TreeBuilder | None = None  # of an element that is read whole
         self._panels: set[str] = set()  # ids of what a click unfolds
         self._last_text = ""
+        self._base_shift = ""  # that of the latest ordinary text, for a whole line may be moved
+        self._drawn = ""  # what was written for the latest drawn formula, until other text follows
 
     def start(self, tag: str, attributes: Attributes) -> None:
         element = self._subtree(tag, attributes) if self._tree else self._element(tag, attributes, self._open[-1][0])
@@ -113,7 +126,7 @@ class _Page:
 
     def data(self, text: str) -> None:
         if self._tree:
-            self._tree.data(re.sub("[\x00-\x08\x0b-\x1f]", "", text))
+            self._tree.data(_CONTROL.sub("", text))
         else:
             self._write(text, self._open[-1][0])
 
@@ -128,20 +141,30 @@ class _Page:
         if context.is_struck:
             context.write_to.pieces.append(STRUCK * bool(text.strip()))
             return
-        self._last_text = text.strip() or self._last_text
+        if text.strip():
+            self._last_text, self._drawn = text.strip(), ""
+        is_underlined = context.is_underlined and not (context.link or context.preformatted or "\n" in text)
+        follows_text = any(piece[-1:].strip() for piece in context.write_to.pieces[-1:])
+        all_marks = context.marks
+        if context.shift not in ("", self._base_shift) and follows_text and _SCRIPT.fullmatch(text):
+            all_marks = all_marks or (context.shift,)
+        else:
+            self._base_shift = context.shift
         text = in_font(text, context.font)
         if context.preformatted:
             context.write_to.has_code = True
             text = text.translate(KEEP_SPACES)
-        for marks in reversed(context.marks):
+        for marks in reversed(all_marks):
             text = wrap(text, NOTE if marks == RAISED and "#" in context.link else marks)
-        context.write_to.pieces.append(text)
+        context.write_to.pieces.append(wrap(text, UNDERLINED * is_underlined))
 
     def _subtree(self, tag: str, attributes: Attributes) -> Iterator[_Context]:
         tree = self._tree
         assert tree
         name = re.sub(r".*:|\W", "", tag) or "_"
-        tree.start(name, {key: attributes[key] for key in attributes if key.isalpha()})
+        tree.start(
+            name, {key: _CONTROL.sub("", attributes[key]) for key in attributes if re.fullmatch("[a-z][a-z-]*", key)}
+        )
         yield self._open[-1][0]
         tree.end(name)
 
@@ -152,18 +175,25 @@ class _Page:
         style = self._stylesheet.style(names, outer.ancestors) | declarations(attributes.get("style", ""))
         context = self._inherit(tag, attributes, names, style, outer)
         is_tex = tag == "script" and attributes.get("type", "").startswith("math/tex")
-        if tag in ("style", "select") or tag.rpartition(":")[2] == "math" or is_tex:
+        is_drawn = bool(names & _FORMULAS) or (tag in ("span", "section") and "data-formula" in attributes)
+        if tag in ("style", "select", "svg") or tag.rpartition(":")[2] == "math" or is_tex or is_drawn:
             self._tree = etree.TreeBuilder()
             yield from self._subtree(tag, attributes)
             root, self._tree = self._tree.close(), None
-            self._write(self._whole_element(root), outer if is_tex else context)
+            if is_drawn or root.find(".//*[@data-mml-node]") is not None:
+                self._drawn_formula(root, outer if tag == "svg" else context)
+            elif tag == "svg":
+                self._write(self._stand_in(tag, attributes, outer), outer)
+            else:
+                if is_tex and outer.write_to and outer.write_to.pieces[-1:] == [self._drawn]:  # MathJax 2 keeps both
+                    self._left_out[_NO_SOURCE] -= outer.write_to.pieces.pop() == "[equation]"
+                self._write(self._whole_element(root), outer if is_tex else context)
             return
-        if tag == "svg":
-            self._write(self._stand_in(tag, attributes, outer), outer)
         if (lines := context.write_to) is None:
             yield context
             return
         is_block = _BLOCK.fullmatch(tag) or style.get("display") == "block"
+        is_block = is_block or (style.get("display") in ("flex", "grid", "table-row") and not context.preformatted)
         if tag == "br" and outer.preformatted:
             self._write("\n", outer)
         elif is_block:
@@ -175,9 +205,16 @@ class _Page:
             yield from self._list_part(tag, attributes, style, context, lines)
         else:
             before, after = _AROUND.get(tag, ("", ""))
+            if not is_block and style.get("text-decoration", "").split()[:1] == ["overline"]:
+                before, after = r"\overline{", "}"
+            elif context.is_underlined and not is_block and points(style.get("width") or style.get("min-width", "")):
+                after = "  "  # a blank that is drawn as an empty box
+            gap = " " * ((outer.is_flex or style.get("display") == "table-cell") and context.marks == outer.marks)
+            self._write(gap, outer)
             self._write(before, context)
             yield context
             self._write(after, context)
+            self._write(gap, outer)
         if is_block and tag != "br":
             lines.end_line()
 
@@ -194,10 +231,17 @@ class _Page:
             marks = NOTE
         font = style.get("font-family") or attributes.get("face") or outer.font
         spacing = style.get("white-space", "pre" if tag in ("pre", "textarea", "xmp") else "")
+        is_inline = not _BLOCK.fullmatch(tag)
+        is_underlined = tag == "u" or "underline" in style.get("text-decoration", "")
+        is_ruled = is_inline and re.search("solid|dotted|dashed", style.get("border-bottom", ""))
+        shift = RAISED if rise(style) >= 2 else LOWERED if rise(style) <= -2 else outer.shift
         return outer._replace(
             write_to=None if self._is_unseen(tag, attributes, names, outer) else outer.write_to,
             is_struck=outer.is_struck or is_struck,
-            ancestors=outer.ancestors | (names & self._stylesheet.ancestor_names) | (names & _ARTICLES),
+            is_underlined=bool(outer.is_underlined or is_underlined or is_ruled),
+            is_flex=style.get("display", "").endswith(("flex", "grid")) and "pre" not in outer.ancestors | {tag},
+            shift=shift if is_inline else "",
+            ancestors=outer.ancestors | (names & self._stylesheet.ancestor_names) | (names & {*_ARTICLES, "pre"}),
             marks=(*outer.marks, marks)[-4:] if marks and outer.marks[-1:] != (NOTE,) else outer.marks,
             font=font.partition(",")[0].strip("'\" "),
             preformatted=outer.preformatted or tag == "pre" or spacing.startswith(("pre", "break-spaces")),
@@ -223,7 +267,13 @@ class _Page:
             return ""
         if root.tag == "select":
             return "".join(f" {option.text or ''} " for option in root.iterfind(".//option[@selected]"))
-        return f"${(root.text or '').strip() if root.tag == 'script' else mathml_latex(root)}$"
+        return formula((root.text or "") if root.tag == "script" else mathml_latex(root))
+
+    def _drawn_formula(self, root: etree._Element, context: _Context) -> None:
+        latex = drawn_latex(root)
+        self._left_out[_NO_SOURCE] += not latex and context.write_to is not None
+        self._write(text := formula(latex) or "[equation]", context)
+        self._drawn = text
 
     def _stand_in(self, tag: str, attributes: Attributes, outer: _Context) -> str:
         """The words for what is drawn: a ticked box, a formula's picture, the icon that is a table cell's value."""
@@ -271,6 +321,9 @@ class _Page:
     def _list_part(
         self, tag: str, attributes: Attributes, style: dict[str, str], context: _Context, lines: Lines
     ) -> Iterator[_Context]:
+        if "pre" in context.ancestors:  # a highlighter's way to number lines of code
+            yield context
+            return
         if tag == "li":
             lines.label = lines.label.strip(" -") + (context.items or ItemList(None)).next_label(attributes)
             yield context

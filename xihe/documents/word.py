@@ -10,9 +10,11 @@ from lxml import etree
 from lxml.etree import _Element
 
 from xihe.documents.archive import XML_OPTIONS, Archive, attribute, find, name_of, setting
+from xihe.documents.blanks import UNDERLINED, show_blanks
 from xihe.documents.cells import Cell, table_lines
-from xihe.documents.equations import office_latex
+from xihe.documents.equations import field_latex, office_latex
 from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
+from xihe.documents.latex import formula
 from xihe.documents.numbering import Numbering
 from xihe.documents.slides import graphic_text
 
@@ -97,8 +99,7 @@ class _Walker:
             case "p":
                 return self._paragraph(node)
             case "oMath":
-                latex = office_latex(node, self._run).replace(STRUCK, "")
-                return latex and f"${latex}$"
+                return formula(office_latex(node, self._run).replace(STRUCK, ""))
             case "oMathPara":
                 return "\n".join(filter(None, map(self.text, node)))
             case "tbl":
@@ -125,7 +126,7 @@ class _Walker:
         is_deleted = any(find(paragraph, f"pPr/rPr/{change}") is not None for change in ("del", "moveFrom"))
         label = "" if is_deleted else self._numbering.next_label(place.get("numId", ""), int(place.get("ilvl") or 0))
         outer, self._paragraph_style = self._paragraph_style, style  # a text box has paragraphs inside a paragraph
-        text = spell_out(self._inside(paragraph), self.left_out)
+        text = spell_out(show_blanks(self._inside(paragraph)), self.left_out)
         self._paragraph_style = outer
         return f"{label}{text}\n" if text.strip() else ""
 
@@ -141,13 +142,18 @@ class _Walker:
             marks = _raised_by_hand(run, own)
         if marks == RAISED and name_of(run.getparent()) == "hyperlink":
             marks = NOTE
+        underline = "" if form.get("u", "") in ("", "none", "words") else UNDERLINED
         pieces = []
         for child in run:
             if (name := name_of(child)) in ("footnoteReference", "endnoteReference"):
                 key = name.removesuffix("Reference"), attribute(child, "id")
                 pieces.append(f"[{self._cited.setdefault(key, len(self._cited) + 1)}]")
             elif (characters := self._characters(child, form)) is not None:
-                pieces.append(wrap(characters, marks))
+                pieces.append(wrap(wrap(characters, marks), underline))
+            elif name == "tab":
+                stops = run.getparent().iterfind("{*}pPr/{*}tabs/{*}tab")
+                is_ruled = {attribute(stop, "leader") for stop in stops} == {"underscore"}
+                pieces.append(wrap("\t", UNDERLINED if is_ruled else underline))
             else:
                 pieces.append(self.text(child))
         return "".join(pieces)
@@ -222,9 +228,4 @@ def _drawn_by_field(code: str) -> str:
         return ""
     if guide := re.search(r"\\o\\ad\(\\s\\up ?\d+\(.*\),(.*)\)", code):  # a character with its pronunciation above it
         return guide[1]
-    formula, changed = code[2:].strip(), 1
-    while changed:
-        formula, fractions = re.subn(r"(?i)\\f ?\(([^(),]*),([^(),]*)\)", r"\\frac{\1}{\2}", formula)
-        formula, roots = re.subn(r"(?i)\\r ?\((?:([^(),]*),)?([^(),]*)\)", r"\\sqrt[\1]{\2}", formula)
-        changed = fractions + roots
-    return "$" + formula.replace(r"\sqrt[]", r"\sqrt") + "$"
+    return formula(field_latex(code[2:]))
