@@ -32,7 +32,8 @@ def request(chunk: Chunk, count: int) -> Request:
 
 def main(options: Options) -> Path:
     chunks = islice(read_chunks(options.data_path, options, ignore=options.output_path), options.max_chunks)
-    collect((request(chunk, options.num_questions) for chunk in chunks), options.output_path, options)
+    requests = (request(chunk, options.num_questions) for chunk in chunks)
+    collect(requests, options.output_path, options, from_files=True)
     return options.output_path
 
 

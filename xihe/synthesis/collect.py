@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,12 +42,31 @@ class _Collection:
         self.answered: set[str] = set()
         self.questions: set[str] = set()
         self.counts: Counter[str] = Counter()
+        self.old_replies: Counter[str] = Counter()  # by source, those whose notes name none, as older versions wrote
 
     def read(self) -> None:
-        self.answered = {note["request"] for note in self.notes.read_notes(self.rows)}
+        notes = {note["request"]: note.get("source") for note in self.notes.read_notes(self.rows)}
+        self.answered, sources, source = set(notes), {}, ""
         for row in self.rows.read():
             self.answered.add(row.get("request", ""))
             self.questions.add(_question_key(row["messages"][0]["content"]))
+            sources[row.get("request")] = row.get("source", "")
+        for key in (key for key in notes if notes[key] is None):
+            source = sources.get(key, source)  # a reply that gave no row counts with the one before it
+            self.old_replies[source] += 1
+
+    def without_finished_files(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """Older versions cut files into other chunks, so their work is known by file and not by prompt.
+
+        The number of chunks hardly differs, so a file is finished if it has had a reply for each.
+        """
+        for source, group in groupby(requests, lambda request: request.source):
+            replies = self.old_replies.pop(source, 0)
+            if len(head := list(islice(group, replies + 1))) <= replies:
+                log(f"Passed over {source}: an older version finished it. To ask again, name a new output")
+                self.counts["earlier"] += len(head)
+            else:
+                yield from chain(head, group)  # noqa: B031
 
     def add(self, request: Request, exchanges: list[Exchange]) -> None:
         exchanges, rows = exchanges[: request.pairs], []
@@ -59,10 +78,10 @@ class _Collection:
                 messages = [message for exchange in chat for message in as_messages(*exchange)]
                 rows.append({"messages": messages, "source": request.source, "request": request.key})
         self.rows.append(*rows)
-        self.notes.append({"request": request.key})
+        self.notes.append({"request": request.key, "source": request.source})
 
 
-def collect(requests: Iterable[Request], path: Path, options: ServerOptions) -> None:
+def collect(requests: Iterable[Request], path: Path, options: ServerOptions, from_files: bool = False) -> None:
     """A request that was answered before is not sent again. One that was sent is waited for, whatever else fails."""
     server, kept = Server(options), _Collection(path, options.model)
     failures: Counter[str] = Counter()
@@ -71,7 +90,7 @@ def collect(requests: Iterable[Request], path: Path, options: ServerOptions) -> 
     streak = 0
 
     def unanswered() -> Iterator[Request]:
-        for request in requests:
+        for request in kept.without_finished_files(requests) if from_files else requests:
             kept.counts["earlier"] += request.key in kept.answered
             if request.key not in kept.answered:
                 kept.answered.add(request.key)
