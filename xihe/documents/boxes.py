@@ -23,7 +23,8 @@ class Box(NamedTuple):
     kind: Literal["prose", "code", "table"] = "prose"
     pale: bool = False
     font: str = ""
-    edge: float = 0  # the right edge of the column that a line stands in
+    margin: float = 0  # the left edge of the column that a line stands in
+    edge: float = 0  # and its right edge
 
     @property
     def middle(self) -> float:
@@ -50,6 +51,7 @@ class Page(NamedTuple):
     verticals: Sequence[Rule] = ()
     turned: Sequence[Box] = ()  # text at an angle to the rest, each box measured along its own direction
     angle: int = 0  # by which a PDF's page was turned clockwise, to make its text level
+    equations: int = 0  # that were replaced by a mark
 
 
 Row = list[Box]  # boxes at one height, from left to right
@@ -114,7 +116,7 @@ def line_of(row: Row) -> Box:
         gap = box.left - before.right
         if code:
             text += " " * round(gap / row[0].column_width)
-        elif gap > 3 * box.size and len(text) > 1:
+        elif (gap > 3 * box.size and len(text) > 1) or (gap < -box.size and min(len(text), len(box.text)) > 1):
             text, has_fields = text + " | ", True
         elif gap > 0.15 * box.size:
             text += " " if gap > 0.6 * box.size else space_between(before.text, box.text)

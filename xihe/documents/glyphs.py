@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise, product
+from itertools import groupby, pairwise, product
 from typing import Any, NamedTuple
 
 import pypdfium2
@@ -16,6 +16,8 @@ from xihe.documents.boxes import Rule
 from xihe.documents.inline import in_font, is_symbol_code
 
 _FIXED_WIDTH_FONT = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|monaco|typewriter|(?<!uni)code|(?:cm|sf|tx)tt")
+# TeX's large operators and brackets, which are named as letters or not at all.
+_EXTENSION_FONT = re.compile(r"(?i)(?:cm|eu|mt|[tp]x)ex(?![b-r])|mathext|esint|katex_size|mt-?extra")
 _THICKEST_RULE = 3  # in points
 _MOST_RULES = 4000  # on a page. More are a drawing, not tables.
 _PALE = 0.42  # of the ink that black takes
@@ -27,6 +29,7 @@ class Style(NamedTuple):
     font: str
     fixed_width: bool
     pale: bool
+    is_extension: bool
 
 
 class Glyph(NamedTuple):
@@ -37,6 +40,20 @@ class Glyph(NamedTuple):
     separator: str  # the white space that pdfium has before it
     style: Style
     is_mapped: bool  # if not, `text` is only the glyph's number in its font
+    ink: tuple[float, float]  # how far it reaches above and below its origin
+
+
+class Char(NamedTuple):
+    """A glyph, measured along its own direction of writing."""
+
+    text: str
+    left: float
+    right: float
+    baseline: float
+    separator: str
+    style: Style
+    top: float
+    bottom: float
 
 
 class Frame:
@@ -60,7 +77,8 @@ def read_glyphs(page: pypdfium2.PdfPage) -> list[Glyph]:
         _widen_if_blank(text)
         opacities[_address(text.raw)] = math.prod(_ink(form)[1] for form in _forms_around(text))
     with closing(page.get_textpage()) as layer:
-        return list(_without_overprint(_glyphs(layer, opacities)))
+        glyphs = _without_overprint(_glyphs(layer, opacities))
+        return list(_untangled(glyphs, {owner: at for at, owner in enumerate(opacities)}))
 
 
 def _address(handle: Any) -> int:
@@ -93,7 +111,8 @@ def _glyphs(layer: pypdfium2.PdfTextPage, opacities: dict[int, float]) -> Iterat
     styles: dict[int, Style] = {}
     origin, separator = (ctypes.c_double(), ctypes.c_double()), ""
     for index, text in _characters(layer):
-        if text.isspace():
+        is_mapped = pdfium.FPDFText_HasUnicodeMapError(layer.raw, index) != 1
+        if text.isspace() and (is_mapped or not _style(layer, index, 1).is_extension):
             separator += text
             continue
         owner = _address(pdfium.FPDFText_GetTextObject(layer.raw, index))
@@ -106,12 +125,15 @@ def _glyphs(layer: pypdfium2.PdfTextPage, opacities: dict[int, float]) -> Iterat
             y, style = y + style.size / 3, style._replace(size=0.7 * style.size)
         if is_symbol_code(text):
             text = in_font(text, re.sub(r"^\w+\+|MT$|-Regular$", "", style.font))
-        is_mapped = pdfium.FPDFText_HasUnicodeMapError(layer.raw, index) != 1
-        yield owner, Glyph(text, x, y, layer.get_charbox(index, loose=True), separator, style, is_mapped)
+        ink = 0.7 * style.size, 0.0
+        if style.angle == 0 and (style.is_extension or not text.isalnum()):
+            _, bottom, _, top = layer.get_charbox(index)
+            ink = top - y, y - bottom
+        yield owner, Glyph(text, x, y, layer.get_charbox(index, loose=True), separator, style, is_mapped, ink)
         separator = ""
 
 
-def _without_overprint(glyphs: Iterator[tuple[int, Glyph]]) -> Iterator[Glyph]:
+def _without_overprint(glyphs: Iterator[tuple[int, Glyph]]) -> Iterator[tuple[int, Glyph]]:
     """Text is printed over itself to look bold. The two letters of a ligature share a place too, and an object."""
     seen: dict[tuple, list] = defaultdict(list)  # by character, and square of 8 points
     for owner, glyph in glyphs:
@@ -120,7 +142,20 @@ def _without_overprint(glyphs: Iterator[tuple[int, Glyph]]) -> Iterator[Glyph]:
         if not any(other != owner and math.dist(place, (x, y)) < near for other, place in earlier):
             for across, up in {((x + dx) // 8, (y + dy) // 8) for dx in (-near, near) for dy in (-near, near)}:
                 seen[glyph.text, glyph.style.pale, across, up].append((owner, (x, y)))
-            yield glyph
+            yield owner, glyph
+
+
+def _untangled(glyphs: Iterator[tuple[int, Glyph]], order: dict[int, int]) -> Iterator[Glyph]:
+    """pdfium sorts a line from left to right, which shuffles two texts that are printed over each other."""
+    for _, group in groupby(glyphs, key=lambda item: round(item[1].y)):
+        line = [(order.get(owner, 0), glyph) for owner, glyph in group]
+        if any(
+            first > second and (a.text + b.text).isalnum() and a.x - b.style.size / 4 < b.x < a.bounds[2] - 1
+            for (first, a), (second, b) in pairwise(line)
+        ):
+            # Its spaces are as shuffled. After a line break, they are told by the gaps.
+            line = [(at, glyph._replace(separator="\r\n")) for at, glyph in sorted(line, key=lambda item: item[0])]
+        yield from (glyph for _, glyph in line)
 
 
 def _characters(layer: pypdfium2.PdfTextPage) -> Iterator[tuple[int, str]]:
@@ -146,7 +181,8 @@ def _style(layer: pypdfium2.PdfTextPage, index: int, opacity: float) -> Style:
         size = max(1.4 * (top - bottom), 2)
     ink = math.prod(_ink(pdfium.FPDFText_GetTextObject(layer.raw, index))) * opacity
     font = name.value.decode(errors="replace")
-    return Style(size, angle, font, bool(flags.value & 1 or _FIXED_WIDTH_FONT.search(font)), ink < _PALE)
+    fixed_width = bool(flags.value & 1 or _FIXED_WIDTH_FONT.search(font))
+    return Style(size, angle, font, fixed_width, ink < _PALE, bool(_EXTENSION_FONT.search(font)))
 
 
 def read_rules(page: pypdfium2.PdfPage, frame: Frame) -> tuple[list[Rule], list[Rule]]:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from xihe.data.characters import width
 from xihe.documents.boxes import Box, usual_size
 from xihe.documents.chunking import SENTENCE_END
+from xihe.documents.listings import with_code_indented
 from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, mend_words, up_to_next, vocabulary
 
 _NARROWEST_COLUMN = 16  # in Latin letters
@@ -15,12 +16,11 @@ _LONGEST_ASIDE = 60  # lines of footnotes, tables and captions that may stand in
 _CAPTION = re.compile(r"(?i:table|figure|fig\.|[图表]) ?(?:\d+(?:[.-]\d+)*[:.： ]|[IVX]+[:.])")
 _FIELD = re.compile(r"[A-Z][\w -]{0,20}: |\w{1,6}：")
 _PUNCTUATION = re.compile(f"{SENTENCE_END}|，|[a-z], ")
-_CODE_GOES_ON = re.compile(r" ?(?:←[-↩]|[↩↵⤦])$")  # a typesetter's mark on a line of code that did not fit
 
 
 def paragraphs(lines: list[Box]) -> Iterator[str]:
     """`lines` are a document's, in reading order. A footnote inside a sentence is put after its paragraph."""
-    lines = list(_with_code_indented(lines))
+    lines = list(with_code_indented(lines))
     words = vocabulary("\n".join(line.text for line in lines))
     body_size = usual_size(lines)
     joined: set[int] = set()
@@ -36,22 +36,6 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
             joined.add(at := after)
         text = mend_words("".join(pieces), words)
         yield text if line.kind == "code" else close_gaps(DOT_LEADER.sub(" | ", text))
-
-
-def _with_code_indented(lines: list[Box]) -> Iterator[Box]:
-    for kind, group in groupby(lines, key=lambda line: line.kind):
-        if kind != "code":
-            yield from group
-            continue
-        block = list(group)
-        margin, text = min(line.left for line in block), ""
-        for line, after in zip(block, [*block[1:], None], strict=True):
-            text += line.text if text else " " * round((line.left - margin) / line.column_width) + line.text
-            if after and _CODE_GOES_ON.search(text):
-                text = _CODE_GOES_ON.sub(" " if re.search(r"\w ←", text) else "", text)
-                continue
-            yield line._replace(text=text + "\n" * bool(after and after.top - line.bottom > line.size))
-            text = ""
 
 
 def _continuation(lines: list[Box], at: int, body_size: float, is_first: bool) -> int | None:

@@ -11,6 +11,7 @@ from pypdf.errors import LimitReachedError
 
 from xihe.documents.boxes import Page
 from xihe.documents.font_check import has_wrong_font
+from xihe.documents.formulas import EQUATION
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.ocr import WORKING_PIXELS, recognize
 from xihe.documents.pages import join_pages
@@ -41,6 +42,8 @@ def read_pdf(path: Path, engine: str, note: Callable[[str], None]) -> str:
             except (Unreadable, pypdfium2.PdfiumError) as error:
                 pages.append(Page())
                 note(f"page {index + 1} is left out: {error}")
+    if count := sum(page.equations for page in pages):
+        note(f"left out {count:,} formula(s) that a line of text cannot hold, each marked {EQUATION}")
     return join_pages(pages, note)
 
 

@@ -43,15 +43,16 @@ def lines_in_order(boxes: Sequence[Box], horizontals: Sequence[Rule] = ()) -> It
             for start, end in _stretches(free):
                 gutters.append(gutter._replace(start=start, end=end))
             gutters.sort(key=lambda gutter: gutter.end - gutter.start)
-        elif block := _block(rows, gutter, horizontals):
+        elif block := _block(rows, gutter, horizontals, taken):
             start, end, lines = block
             blocks[start] = end, lines
             taken.update(range(start, end))
             gutters.append(gutter)
     at, edge = 0, max((box.right for box in boxes), default=0)
+    margin = min((box.left for box in boxes), default=0)
     while at < len(rows):
         at, lines = blocks.get(at) or (at + 1, [line_of(rows[at])])
-        yield from (line._replace(edge=line.edge or edge) for line in lines)
+        yield from (line if line.edge else line._replace(margin=margin, edge=edge) for line in lines)
 
 
 def _stretches(numbers: list[int]) -> Iterator[tuple[int, int]]:
@@ -97,15 +98,30 @@ def _gaps(columns: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _block(rows: list[Row], gutter: Gutter, horizontals: Sequence[Rule]) -> tuple[int, int, list[Box]] | None:
+def _block(rows: list[Row], gutter: Gutter, horizontals: Sequence[Rule], taken: set[int]) -> tuple[int, int, list[Box]] | None:
     """The columns or the table that a gutter parts, with the rows at which they start and end."""
     for start, end in _column_rows(rows, gutter):
         left, right = _sides(rows[start:end], gutter)
         if left and right:
             return start, end, [*lines_in_order(left, horizontals), *lines_in_order(right, horizontals)]
     if span := _table_rows(rows, gutter):
-        return *span, list(unruled_tables(rows[span[0] : span[1]], horizontals))
+        start, end = span
+        while start and start - 1 not in taken and _is_heading_row(rows[start - 1], rows[start:end]):
+            start -= 1
+        return start, end, list(unruled_tables(rows[start:end], horizontals))
     return None
+
+
+def _is_heading_row(row: Row, table: list[Row]) -> bool:
+    """Headings that span several columns close the gutters between them."""
+    columns, own = columns_of(flatten(table[:4])), columns_of(row)
+    return (
+        gap_between(row, table[0]) < 1.2 * row[0].size
+        and len(own) < len(columns)
+        and len(columns) > 2
+        and (own[0][0] > columns[0][1] or (len(own) > 1 and own[0][1] < columns[1][0]))
+        and all(box.kind == "prose" and not FINISHED.search(box.text) for box in row)
+    )
 
 
 def _sides(rows: list[Row], gutter: Gutter) -> tuple[list[Box], list[Box]]:

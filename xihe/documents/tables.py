@@ -4,7 +4,7 @@ import re
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median
 
 from xihe.documents.boxes import Box, Page, Row, Rule, drawn_together, enclosing, flatten, gap_between, line_of, rows_of
@@ -178,11 +178,59 @@ def _unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box
             table[-1] = table[-1] + group
         else:
             table.append(group)
+    spanning: list[list[Box]] = []  # the first cells of the row above, if they stand beside several rows
     for group in table:
         cells: list[list[Box]] = [[] for _ in columns]
         for box in flatten(group):
             cells[column(box)].append(box)
-        if any(cells[1:]):
-            yield enclosing(flatten(group), _row_text(cells), "table")
-        else:
+        if not any(cells[1:]):
             yield from map(line_of, group)
+            continue
+        if any(cells[: len(spanning)]):
+            spanning = []
+        cells[: len(spanning)] = spanning
+        count, parts = _sub_rows(cells)
+        spanning = cells[:count] if count else spanning
+        texts = (_row_text(_with_spans(part, columns, horizontals)) for part in parts)
+        yield enclosing(flatten(group), "\n".join(texts), "table")
+
+
+def _sub_rows(cells: list[list[Box]]) -> tuple[int, list[list[list[Box]]]]:
+    """How many cells stand beside several rows, and those rows. Each was drawn from end to end before the next."""
+    for count in range(1, len(cells)):
+        rest = cells[count:]
+        if not (any(cells[:count]) and any(rest)):
+            continue
+        parts = _unruled_parts(rest)
+        if len(rest) == 1 and all(re.fullmatch(r"\W?\d[\d.,]*\d?%?(?<![.,])", box.text) for box in rest[0]):
+            parts = [[row] for row in rows_of(rest[0])]  # numbers do not wrap
+            if any(len(rows_of(cell)) > 1 for cell in cells[:count]):
+                continue
+        if len(parts) > 1:
+            return count, [cells[:count] + part for part in parts]
+    return 0, [cells]
+
+
+def _with_spans(cells: list[list[Box]], columns: list[tuple[float, float]], rules: Sequence[Rule]) -> list[list[Box]]:
+    """A cell counts in the empty columns beside it that a short rule under it covers, or that it is centred over."""
+    filled = list(cells)
+    for at, cell in enumerate(cells):
+        if not cell:
+            continue
+        box, (left, right) = enclosing(cell, "", "table"), columns[at]
+        centre = (box.left + box.right) / 2
+        under = [rule for rule in rules if 0 < rule.at - box.middle < 1.5 * box.size and _spans(rule, centre)]
+        under = [rule for rule in under if rule.start > columns[0][1]]
+        is_aligned = min(abs(box.left - left), abs(box.right - right), abs(centre - (left + right) / 2)) < box.size / 4
+        spans = []
+        for first, last in product(range(at + 1), range(at, len(cells))):
+            if first < last and sum(map(bool, filled[first : last + 1])) == 1:
+                start, end = columns[first][0], columns[last][1]
+                if any(_spans(rule, start) and _spans(rule, end) for rule in under):
+                    spans.append((0.0, first - last, first, last))
+                elif not is_aligned and (off := abs(centre - (start + end) / 2)) < abs(centre - (left + right) / 2):
+                    spans.append((off // box.size + 1, last - first, first, last))
+        if spans:
+            *_, first, last = min(spans)
+            filled[first : last + 1] = [cell] * (last + 1 - first)
+    return filled

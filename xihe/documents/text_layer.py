@@ -6,14 +6,14 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, pairwise
-from typing import NamedTuple
 
 import pypdfium2
 
 from xihe.data.characters import WIDE, clean, is_garbled
 from xihe.documents.boxes import Box, Page, Rule
 from xihe.documents.chunking import SENTENCE_END
-from xihe.documents.glyphs import Frame, Glyph, Style, read_glyphs, read_rules
+from xihe.documents.formulas import EQUATION, is_variable, signs_of_formulas, with_formulas_marked
+from xihe.documents.glyphs import Char, Frame, Glyph, read_glyphs, read_rules
 
 _CHINESE = re.compile(f"[{WIDE}]")
 # A font draws a character and its radical with one glyph, and often names the radical. NFKC does not undo these.
@@ -23,25 +23,16 @@ _RADICALS = str.maketrans(
 )
 _ACCENTS = dict(zip("´`¨ˆ˜˚ˇ¯˘", "\u0301\u0300\u0308\u0302\u0303\u030a\u030c\u0304\u0306", strict=True))
 _CHEMICAL_SUBSCRIPT = re.compile(r"([A-Z][a-z]?|\))_(\d+)(?!\^)")  # H2O and Ca(OH)2, as everyone types them
+_TEX_SYMBOLS = re.compile(r"CM(?:MI|B?SY)|MS[AB]M")  # fonts in which a glyph with no name is not the letter of its code
 _BOX_GAP, _CODE_GAP = 0.6, 0.8  # in ems. One space of a fixed-width font is 0.6.
-
-
-class Char(NamedTuple):
-    """A glyph, measured along its own direction of writing."""
-
-    text: str
-    left: float
-    right: float
-    baseline: float
-    separator: str
-    style: Style
 
 
 def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     """None if the text is garbled. The page is turned so that most of its text runs from left to right."""
     glyphs = read_glyphs(page)
-    text = "".join(glyph.separator[-1:] + glyph.text for glyph in glyphs)
-    if is_garbled(text, sum(not glyph.is_mapped for glyph in glyphs)) or re.search("[\ud800-\udfff]", text):
+    named = [glyph for glyph in glyphs if not glyph.style.is_extension]
+    text = "".join(glyph.separator[-1:] + glyph.text for glyph in named)
+    if is_garbled(text, sum(not glyph.is_mapped for glyph in named)) or re.search("[\ud800-\udfff]", text):
         return None
     glyphs = _with_vertical_text_turned(glyphs)
     # A watermark may have more characters than the page's text, but is seldom both dark and square to the page.
@@ -51,6 +42,7 @@ def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     horizontals, verticals = read_rules(page, frame := frames[upright])
     chars = [_char(glyph, frames[glyph.style.angle]) for glyph in glyphs]
     level = _with_fractions([char for char in chars if char.style.angle == upright], horizontals)
+    level = with_formulas_marked(level, horizontals)
     boxes = [
         box
         for box in _boxes(level, horizontals, verticals)
@@ -59,7 +51,8 @@ def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     if all(box.kind == "code" for box in boxes) and _is_typewritten(text):
         boxes = [box._replace(kind="prose") for box in boxes]
     turned = list(_boxes([char for char in chars if char.style.angle != upright], [], []))
-    return Page(boxes, frame.height, horizontals, verticals, turned, upright)
+    equations = sum(char.text == EQUATION for char in level)
+    return Page(boxes, frame.height, horizontals, verticals, turned, upright, equations)
 
 
 def _is_typewritten(text: str) -> bool:
@@ -86,7 +79,9 @@ def _char(glyph: Glyph, frame: Frame) -> Char:
     right = left + 1.5 * glyph.style.size  # the bounds of a slanted character say little
     if frame.angle % 90 == 0:
         left, right = sorted((frame.place(*glyph.bounds[:2])[0], frame.place(*glyph.bounds[2:])[0]))
-    return Char(glyph.text, left, right, baseline, glyph.separator, glyph.style)
+    top, bottom = baseline - glyph.ink[0], baseline + glyph.ink[1]
+    text = glyph.text if glyph.is_mapped or not _TEX_SYMBOLS.search(glyph.style.font) else EQUATION
+    return Char(text, left, right, baseline, glyph.separator, glyph.style, top, bottom)
 
 
 def _is_within(char: Char, rule: Rule) -> bool:
@@ -119,13 +114,18 @@ def _with_fractions(chars: list[Char], horizontals: list[Rule]) -> list[Char]:
                 if 0 < char.baseline - bar.at < char.style.size / 2
                 and max(bar.start - char.right, char.left - bar.end) < char.style.size
             ]
+            if not beside and any(map(is_variable, over + under)):  # a formula by itself, and no sum that is ruled off
+                beside = [over[0]._replace(baseline=bar.at + over[0].style.size / 4)]
             if (
                 beside
                 and bar.end - bar.start < max(p[-1].right - p[0].left for p in (over, under)) + over[0].style.size
             ):
                 parts = (_box(part, 0, []).text for part in (over, under))
                 text = "/".join(part if re.fullmatch(r"[\d.]+|\w", part) else f"({part})" for part in parts)
-                chars[start:end] = [beside[0]._replace(text=f" {text} ", left=bar.start, right=bar.end)]
+                inner = [r for r in horizontals if r != bar and bar.start - 1 < r.start and r.end < bar.end + 1]
+                is_nested = any(over[0].top < rule.at < under[-1].bottom for rule in inner)
+                text = EQUATION if is_nested or signs_of_formulas(over + under, inner) else f" {text} "
+                chars[start:end] = [beside[0]._replace(text=text, left=bar.start, right=bar.end)]
                 at = start
                 break
         at += 1
@@ -150,6 +150,9 @@ def _is_apart(last: Char, char: Char, gap: float, verticals: list[Rule]) -> bool
     smaller, em = sorted((last.style.size, char.style.size))
     if (last.style.angle, last.style.pale) != (char.style.angle, char.style.pale) or em > 2.2 * smaller:
         return True
+    goes_back = char.left < last.left - em / 10 and gap < -0.4 * em and smaller > 0.9 * em
+    if goes_back and abs(char.baseline - last.baseline) < em / 10 and (char.text.isalnum() or last.text.isalnum()):
+        return True  # printed over what ran out of the cell before
     widest = _CODE_GAP if last.style.fixed_width and char.style.fixed_width else _BOX_GAP
     if gap > widest * em or abs(char.baseline - last.baseline) > 0.75 * em:
         return True
@@ -173,15 +176,20 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
     def mark(char: Char) -> str:
         if char.style.size < 0.9 * size and abs(rise := main.baseline - char.baseline) > size / 10:
             return "^" if rise > size / 5 else "_" if rise < 0 else ""
-        is_fraction = char.text.startswith(" ")  # whose own bar is such a rule
+        is_fraction = char.text.startswith((" ", EQUATION))  # whose own bar is such a rule
         return "~~" if not is_fraction and any(_is_within(char, rule) for rule in strikes) else ""
 
+    marks = list(map(mark, run))
+    for at, (before, char) in enumerate(pairwise(run), 1):
+        if marks[at - 1] in ("^", "_") and char.style.size < 0.9 * before.style.size:
+            marks[at] = marks[at - 1]  # an exponent's own exponent or subscript
     text, last_mark = "", ""
-    for marked, pairs in groupby(zip(run, _spelled(run, size), strict=True), key=lambda pair: mark(pair[0])):
-        part = _with_mark("".join(letters for _, letters in pairs), marked)
+    for marked, group in groupby(zip(marks, run, _spelled(run, size), strict=True), key=lambda item: item[0]):
+        _, chars, letters = zip(*group, strict=True)
+        part = _with_mark(_box(list(chars), 0, []).text if marked in ("^", "_") else "".join(letters), marked)
         text += " " * (last_mark == "^" and part[:1].isalnum()) + part
         last_mark = marked
-    text = _CHEMICAL_SUBSCRIPT.sub(r"\1\2", text) if "_" in map(mark, run) else text
+    text = _CHEMICAL_SUBSCRIPT.sub(r"\1\2", text) if "_" in marks else text
     text = unicodedata.normalize("NFC", clean(re.sub(" +", " ", text).translate(_RADICALS)))
     latin = [char for char in run if char.text.isascii()]
     is_code = bool(latin) and all(char.style.fixed_width for char in latin)
@@ -198,9 +206,11 @@ def _spelled(run: list[Char], size: float) -> list[str]:
         gap = (char.left - before.right) / size
         if before.text in _ACCENTS and char.text.isalpha() and gap < -0.2 and not char.style.angle % 90:
             letters[-1:] = letters[-1][:-1], char.text + _ACCENTS[before.text]  # TeX draws an accent, then its letter
+        elif before.text == "\u0338" or (before.text + char.text in ("/∈", "∈/") and gap < -0.2):
+            letters[-1:] = letters[-1][:-1], char.text.replace("/", "∈") + "\u0338"  # and strikes a relation through
         elif _CHINESE.match(before.text) and _CHINESE.match(char.text):
             letters.append(" " * (gap > 0.45) + char.text)
-        elif abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n":
+        elif abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n" or before.text == EQUATION:
             letters.append(" " * (gap > 0.15) + char.text)
         else:
             letters.append(" " * bool(char.separator) + char.text)
@@ -213,4 +223,4 @@ def _with_mark(text: str, mark: str) -> str:
         return re.sub(r"\S.*", r"~~\g<0>~~", text)
     if not mark or re.fullmatch(r"st|nd|rd|th|TM|\W*", text := text.strip()):
         return text
-    return mark + (text if re.fullmatch(r"[-+−–]?[\w.]+|\[.*\]|\(.*\)", text) else f"({text})")
+    return mark + (text if re.fullmatch(r"[-+−–]?(?:[^\W_]|\.)+|\[.*\]|\(.*\)", text) else f"({text})")

@@ -1,0 +1,175 @@
+"""Mark a PDF's formulas that no line of text can hold: roots, matrices, cases, sums and integrals with limits.
+
+A PDF keeps only their symbols, which read as another formula. One symbol gives such a formula away, and the rest of
+it is what was drawn just before and after, nearby, up to the next word of prose.
+"""
+
+import re
+from bisect import bisect
+from collections.abc import Sequence
+from statistics import median
+
+from xihe.data.characters import WIDE
+from xihe.documents.boxes import Rule
+from xihe.documents.glyphs import Char
+
+EQUATION = "[equation]"
+_MATH_FONT = re.compile(r"(?i)math|cmmi|cmsy|symbol|[tp]x(?:mi|sy)|mtmi|katex|mjx")
+_VARIABLE_FONT = re.compile(r"(?i)cmmi|[tp]xmi|mtmi|math-?(?:ital|mi)|mjx\w*-?i$")
+_FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|lim|max|min|sup|inf|det|arg|mod|d[a-z]")
+_BRACKET = re.compile("[][(){}|‖∣∥⟨⟩⌊⌋⌈⌉]")
+_BRACKET_PIECE = re.compile("[\u239b-\u23b7\uf8e5-\uf8fe]")
+_TALL = 1.5  # in ems: a bracket around more than one line
+_WIDEST_GAP = 1.15  # in ems, within a formula: just over TeX's \quad
+
+
+def with_formulas_marked(chars: list[Char], horizontals: Sequence[Rule]) -> list[Char]:
+    """`chars` are in the order of drawing."""
+    signs = signs_of_formulas(chars, horizontals)
+    is_prose = _prose(chars) if signs else []
+    text_size = median(char.style.size for char in chars) if signs else 0
+    marked: list[Char] = []
+    done = 0
+    for at in signs:
+        if at >= done:
+            start, end = _extent(chars, at, done, is_prose, min(chars[at].style.size, text_size))
+            marked += [*chars[done:start], _marker(chars, start, end)]
+            done = end
+    return marked + chars[done:]
+
+
+def signs_of_formulas(chars: list[Char], horizontals: Sequence[Rule]) -> list[int]:
+    heights = [rule.at for rule in horizontals]
+    text_size = median(char.style.size for char in chars) if chars else 0
+
+    def is_sign(before: Char, char: Char, after: Char) -> bool:
+        em = char.style.size
+        if char.text == EQUATION or char.style.is_extension or _BRACKET_PIECE.match(char.text):
+            return True
+        if char.text == "‾":
+            return _gap([char], before) < 0
+        if char.text in "∑∏∐∫∬∭∮⋃⋂⋀⋁⨁⨂":
+            return any(abs(c.baseline - char.baseline) > em / 10 and _gap([char], c) < em / 2 for c in (before, after))
+        if _BRACKET.match(char.text):  # tall, or before the top row of a matrix
+            em = min(em, text_size) if "Symbol" in char.style.font else em  # whose brackets are stretched
+            is_raised = after.left > char.left and _gap([char], after) < em and before.baseline - after.baseline > em / 3
+            is_opening = char.text in "([{|" and abs(before.style.size / em - 1) < 0.1 and _gap([char], before) < em
+            return char.bottom - char.top > _TALL * em or (is_raised and is_opening and _is_math(char))
+        if char.text in "√∛∜":  # with no bar it is a tick, or as typed
+            near = horizontals[bisect(heights, char.top - em / 2) : bisect(heights, char.top + em / 2)]
+            is_shifted = abs(after.baseline - char.baseline) > em / 5 and abs(after.left - char.right) < em / 5
+            return is_shifted or any(abs(bar.start - char.right) < em / 3 for bar in near)
+        if char.text.isalnum() and before.text == "=" and _is_math(before) and _gap([char], before) < em:
+            if before.baseline - char.baseline > em / 3 and em > 0.9 * before.style.size:
+                return True  # the top of a stack that was no plain fraction
+        # Under a bar: a mean, a complement, or a root whose sign is a drawing.
+        above = horizontals[bisect(heights, char.baseline - em) : bisect(heights, char.baseline - 0.45 * em)]
+        return any(
+            abs(bar.start - char.left) < em / 4
+            and (is_variable(char) or (before.text in "=+−±×≠" and not before.style.fixed_width and _is_math(before)))
+            and (bar.end - bar.start < 3 * em or 0 <= char.left - before.right < 1.5 * em)
+            for bar in above
+        )
+
+    neighbours = zip(chars[:1] + chars, chars, chars[1:] + chars[-1:], strict=False)
+    return [at for at, three in enumerate(neighbours) if not three[1].style.fixed_width and is_sign(*three)]
+
+
+def _is_math(char: Char) -> bool:
+    return bool(_MATH_FONT.search(char.style.font))
+
+
+def is_variable(char: Char) -> bool:
+    """A whole text may be set in a font for mathematics, but not in its italics."""
+    return char.text.isalpha() and bool(re.match("[ℎ𝐀-𝟋]", char.text) or _VARIABLE_FONT.search(char.style.font))
+
+
+def _gap(formula: list[Char], char: Char, reach: float = 10) -> float:
+    """Across the page. It is infinite if they are more than `reach` points above each other."""
+    if max(min(c.top for c in formula) - char.bottom, char.top - max(c.bottom for c in formula)) > reach:
+        return float("inf")
+    return max(min(c.left for c in formula) - char.right, char.left - max(c.right for c in formula))
+
+
+def _prose(chars: list[Char]) -> list[bool]:
+    """For each character, whether it is part of a word. Variables are in a font of their own, or stand alone."""
+    words: list[list[Char]] = []
+    for char in chars:
+        last = words[-1][-1] if words else char
+        goes_on = words and last.text.isalpha() and char.text.isalpha() and last.style == char.style
+        if goes_on and abs(char.left - last.right) < 0.15 * char.style.size:
+            words[-1].append(char)
+        else:
+            words.append([char])
+    text_fonts = {word[0].style.font for word in words if len(word) > 4}
+    is_prose = []
+    for word in words:
+        text, in_text_font = "".join(char.text for char in word), word[0].style.font in text_fonts
+        is_word = len(word) > 2 or (in_text_font and (len(word) > 1 or text in "aAI"))
+        is_word = is_word and not is_variable(word[0]) and not _FUNCTION.fullmatch(text)
+        is_prose += [is_word or bool(re.match(f"[{WIDE}]", text))] * len(word)
+    return is_prose
+
+
+def _extent(chars: list[Char], at: int, first: int, is_prose: list[bool], em: float) -> tuple[int, int]:
+    start, end = at, at + 1
+
+    def belongs(index: int) -> bool:
+        char, formula = chars[index], chars[start:end]
+        is_script = char.style.size < 0.85 * em and _gap(formula, char, em / 2) < em / 4
+        return is_script or (not is_prose[index] and _gap(formula, char, em) < _WIDEST_GAP * em)
+
+    while True:
+        end = _end_of_rows(chars, end - 1, is_prose, em)
+        if end < len(chars) and belongs(end):
+            end += 1
+        elif start > first and belongs(start - 1):
+            start -= 1
+        else:
+            break
+    while start < at and chars[start].text in ".,;:":  # the sentence's own
+        start += 1
+    while end > at + 1 and chars[end - 1].text in ".,;:" and not chars[end - 1].style.is_extension:
+        end -= 1
+    return start, end
+
+
+def _end_of_rows(chars: list[Char], at: int, is_prose: list[bool], em: float) -> int:
+    """Words beside a tall bracket, as in cases, are the formula's up to the last that is above or below its line."""
+    bracket, before, end = chars[at], chars[max(at - 1, 0)], at + 1
+    if not (bracket.style.is_extension or bracket.text in "([{|" or _BRACKET_PIECE.match(bracket.text)):
+        return end
+    pieces = [char for char in chars[max(at - 12, 0) : at + 1] if abs(char.left - bracket.left) < em / 10]
+    top, bottom = min(char.top for char in pieces), max(char.bottom for char in pieces)
+    line = (top + bottom) / 2 + em / 4
+    if end < len(chars) and before.text == "=":  # a browser tells the height of one piece only
+        line, rise = before.baseline, before.baseline - chars[end].baseline
+        top, bottom = min(top, line - rise - em / 4), max(bottom, line + rise + em / 4)
+    right = bracket.right
+    for index in range(end, len(chars)):
+        char = chars[index]
+        if not (top < char.baseline < bottom + em / 10 and bracket.left < char.left < right + 8 * em):
+            break
+        if is_prose[index] and bracket.text in "([|" and not bracket.style.is_extension:
+            break
+        right = max(right, char.right)
+        if abs(char.baseline - line) > 0.4 * em and bottom - top > _TALL * em:
+            end = index + 1
+    return end
+
+
+def _marker(chars: list[Char], start: int, end: int) -> Char:
+    """It stands on the line of the text beside it, if there is any."""
+    formula = chars[start:end]
+    top, bottom = min(char.top for char in formula), max(char.bottom for char in formula)
+    beside = [
+        char
+        for char in chars[max(start - 1, 0) : start] + chars[end : end + 1]
+        if top < char.baseline - char.style.size / 3 < bottom and _gap(formula, char) > -char.style.size / 2
+    ]
+    largest = max(formula, key=lambda char: char.style.size)
+    middle = largest._replace(baseline=(top + bottom) / 2 + largest.style.size / 4)
+    like = max(beside, key=lambda char: round(char.style.size), default=middle)
+    left, right = min(char.left for char in formula), max(char.right for char in formula)
+    style = like.style._replace(fixed_width=False)
+    return like._replace(text=EQUATION, left=left, right=right, separator="\r\n", style=style)
