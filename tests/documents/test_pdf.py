@@ -6,9 +6,11 @@ import textwrap
 import unicodedata
 import zlib
 
+import matplotlib
 import pypdf
 import pypdfium2
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 from pypdf.generic import DecodedStreamObject, NameObject, StreamObject
 from reportlab.lib.pagesizes import A4
@@ -263,6 +265,156 @@ def test_a_stacked_fraction(canvas, read):
     canvas.line(91.5, 743, 97, 743)
     write(canvas, "cups.", 100)
     assert read().text == "Add 1 3/4 cups."
+
+
+def equations(count):
+    return (f"left out {count} formula(s) that a line of text cannot hold, each marked [equation]",)
+
+
+@pytest.mark.parametrize("fonts", ["cm", "dejavuserif", "stix"])
+@pytest.mark.parametrize(
+    "formula",
+    [r"y=\sqrt{x+1}+2", r"S=\sum_{i=1}^{n} i^2", r"I=\int_0^1 x\,dx", r"c=\binom{n}{k}", r"z=\frac{1}{1+\frac{1}{x}}"],
+)
+def test_a_formula_that_no_line_can_hold_is_marked_and_counted(path, formula, fonts):
+    """matplotlib sets formulas by TeX's rules."""
+    with matplotlib.rc_context({"pdf.fonttype": 42, "mathtext.fontset": fonts}):
+        figure = Figure((8, 4))
+        figure.text(0.1, 0.7, f"It follows that ${formula}$ for every value.")
+        figure.text(0.4, 0.5, f"${formula}$")
+        figure.savefig(path)
+    text = "It follows that [equation] for every value.\n[equation]"
+    assert read_document(path, "rapidocr") == Reading(text, notes=equations(2))
+
+
+def test_cases_are_marked_with_their_words_and_are_no_running_header(canvas, read):
+    for body in (PUMP, FROST):
+        write(canvas, "f =", 200, 790)
+        canvas.saveState()
+        canvas.scale(1, 3)
+        write(canvas, "{", 220, 784 / 3, font="Symbol")
+        canvas.restoreState()
+        write(canvas, "1 when the tank is full\n0 otherwise", 228, 799)
+        write(canvas, body, wrap=60)
+        canvas.showPage()
+    assert read() == Reading(f"[equation]\n{PUMP}\n[equation]\n{FROST}", notes=equations(2))
+
+
+def test_a_web_pages_formula_is_drawn_out_of_order(canvas, read):
+    font = TTFont("KaTeX", "VeraIt.ttf")
+    font.face.name = b"KaTeX_Main"
+    pdfmetrics.registerFont(font)
+    for text, x, y, size in [("E = mc", 60, 740, 12), ("+ 1", 112, 740, 12), ("2", 103, 745, 8)]:
+        write(canvas, text, x, y, size, "KaTeX")
+    for text, x, y in [("A =", 60, 680), ("1", 92, 687), ("3", 92, 673), ("2", 110, 687), ("4", 110, 673)]:
+        write(canvas, text, x, y, font="KaTeX")
+    assert read() == Reading("E = mc^2 + 1\n[equation]", notes=equations(1))
+
+
+def test_a_tick_an_underlined_total_and_an_exponents_exponent_are_no_such_formulas(canvas, read):
+    write(canvas, "Right:")
+    write(canvas, "√", 96, font="Symbol")
+    for y, name, amount in ((700, "Rent", "120"), (686, "Total", "450")):
+        write(canvas, name, y=y)
+        write(canvas, amount, 200, y)
+    canvas.line(200, 697, 220, 697)
+    for text, x, y, size in [("Take e", 60, 640, 12), ("-t", 96, 645, 8), ("2", 101, 648, 6)]:
+        write(canvas, text, x, y, size)
+    assert read() == Reading("Right: √\nRent | 120\nTotal | 450\nTake e^(-t^2)")
+
+
+def test_accents_and_underscores_that_are_drawn_apart_as_by_tex(canvas, read):
+    write(canvas, "¨", 62, 743, font="Helvetica")
+    write(canvas, "Uber max")
+    canvas.setLineWidth(0.4)
+    canvas.line(113, 740, 116, 740)
+    write(canvas, "size", 116.5)
+    assert read().text == "Über max_size"
+
+
+def test_a_character_drawn_into_a_gap_afterwards(canvas, read):
+    write(canvas, "甲")
+    write(canvas, "丙丁戊", 84)
+    write(canvas, "乙", 72)
+    assert read().text == "甲乙丙丁戊"
+
+
+def test_hebrew_comes_in_the_order_in_which_it_is_read(canvas, read):
+    pdfmetrics.registerFont(TTFont("DejaVu", f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf"))
+    before, after = "אסור להפעיל במשך ", " שניות או יותר."
+    write(canvas, f"{after[::-1]}30{before[::-1]}", font="DejaVu")
+    assert read().text == f"{before}30{after}"
+
+
+def test_a_filled_in_form(canvas, read):
+    write(canvas, "Name:")
+    canvas.acroForm.textfield(name="name", value="Ada Byron", x=100, y=734, height=18)
+    for y, name in ((700, "Nuts"), (680, "Milk")):
+        write(canvas, name, 80, y)
+        canvas.acroForm.checkbox(name=name, checked=name == "Nuts", x=60, y=y - 2, size=12)
+    assert read().text == "Name: Ada Byron\n☒ Nuts\n☐ Milk"
+
+
+LISTINGS = [
+    "def total(values):\n    for value in values:\n        if value > 0:\n            yield value\n    print(values)",
+    "int total(int n) {\n    while (n--)\n        sum += n;\n    return sum;\n}",
+    "server:\n  ports:\n    - name: web\n      port: 80\n  debug: false",
+]
+
+
+@pytest.mark.parametrize("code", LISTINGS)
+def test_code_in_a_proportional_font_keeps_its_indentation(canvas, read, code):
+    write(canvas, PUMP, wrap=60)
+    write(canvas, code, y=670)
+    write(canvas, FROST, y=560, wrap=60)
+    assert read().text == f"{PUMP}\n{code}\n{FROST}"
+
+
+def test_code_in_a_scan_keeps_its_indentation(path, canvas):
+    write(canvas, LISTINGS[0], font="Vera")
+    canvas.save()
+    picture = pypdfium2.PdfDocument(path)[0].render(2, crop=(0, 600, 200, 0)).to_pil().convert("RGB")
+    picture.save(path.with_suffix(".png"))
+    assert read_document(path.with_suffix(".png"), "rapidocr").text == LISTINGS[0]
+
+
+def test_code_that_goes_on_in_the_next_column(canvas, read):
+    lines = ["for row in rows:", *(f"    add(row, {n})" for n in range(19))]
+    for x, prose, part in ((40, PUMP, lines[:10]), (320, FROST, lines[10:])):
+        blocks = [("\n".join(textwrap.wrap(prose, 40)), None), ("\n".join(part), "Courier")]
+        for y, (text, font) in zip((740, 670 if x == 40 else 580), blocks[:: 1 if x == 40 else -1], strict=True):
+            write(canvas, text, x, y, 10, font)
+    assert read().text.split("\n") == [PUMP, *lines, FROST]
+
+
+@pytest.mark.parametrize("rules", [[], [("GRID", (0, 0), (-1, -1), 0.5, "black")]])
+def test_a_cell_that_runs_over_the_next(path, rules):
+    rows = [["Package", "Size"], ["vim", "300"], ["libreoffice-writer-extras", "12345 kB"], ["ed", "2"]]
+    assert read_flowing(path, Table(rows, [70, 70], style=rules)).split("\n") == list(map(" | ".join, rows))
+
+
+def test_cells_printed_over_each_other_a_letter_at_a_time(canvas, read):
+    rows = [["Package", "Size"], ["vim", "300"], ["libreofficewriter", "12345"], ["ed", "2"]]
+    for y, row in zip(range(740, 0, -20), rows, strict=False):
+        for x, cell in zip((60, 125), row, strict=True):
+            for at, char in enumerate(cell):
+                write(canvas, char, x + pdfmetrics.stringWidth(cell[:at], "Helvetica", 12), y)
+    assert read().text.split("\n") == list(map(" | ".join, rows))
+
+
+@pytest.mark.parametrize("align", ["TOP", "MIDDLE"])
+def test_merged_cells_and_sub_rows_without_rules(path, align):
+    parts = Table([["Adult", "500"], ["Child", "100"]], [60, 60], style=[("LEFTPADDING", (0, 0), (-1, -1), 0)])
+    rows = [["Drug", "Dose", ""], ["Name", "Patient", "Amount"], ["Aspirin", parts, ""], ["Zinc", "Anyone", "10"]]
+    style = [("SPAN", (1, 0), (2, 0)), ("SPAN", (1, 2), (2, 2)), ("ALIGN", (1, 0), (2, 0), "CENTER")]
+    text = read_flowing(path, Table(rows, [70, 60, 60], style=[*style, ("VALIGN", (0, 0), (-1, -1), align)]))
+    assert text.split("\n") == [
+        "Drug | Dose | Dose",
+        "Name | Patient | Amount",
+        "Aspirin | Adult | 500",
+        "Aspirin | Child | 100",
+        "Zinc | Anyone | 10",
+    ]
 
 
 def test_vertical_chinese(canvas, read):

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from xihe.data.characters import WIDE, width
 from xihe.documents.reflow import space_between
 
+RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")  # without digits
+
 
 class Box(NamedTuple):
     """Words that stand together on a line, or a whole line. `top` grows down the page."""
@@ -109,8 +111,14 @@ def is_code(row: Row) -> bool:
     return fixed_width and row[0].kind == "code" and (start == text or bool(re.search("""[#$="']|/[/*]|-- """, start)))
 
 
+def runs_leftwards(text: str) -> bool:
+    return 2 * len(RIGHT_TO_LEFT.findall(text)) > sum(map(str.isalpha, text))
+
+
 def line_of(row: Row) -> Box:
     """Code keeps the width of its gaps. In other text a wide gap parts two fields."""
+    if len(row) > 1 and runs_leftwards("".join(box.text for box in row)):
+        return enclosing(row, " ".join(box.text for box in reversed(row)), row[0].kind)
     code, text, has_fields = is_code(row), row[0].text, row[0].kind == "table"
     for before, box in pairwise(row):
         gap = box.left - before.right

@@ -7,6 +7,7 @@ it is what was drawn just before and after, nearby, up to the next word of prose
 import re
 from bisect import bisect
 from collections.abc import Sequence
+from itertools import groupby, pairwise
 from statistics import median
 
 from xihe.data.characters import WIDE
@@ -17,6 +18,7 @@ EQUATION = "[equation]"
 _MATH_FONT = re.compile(r"(?i)math|cmmi|cmsy|symbol|[tp]x(?:mi|sy)|mtmi|katex|mjx")
 _VARIABLE_FONT = re.compile(r"(?i)cmmi|[tp]xmi|mtmi|math-?(?:ital|mi)|mjx\w*-?i$")
 _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|lim|max|min|sup|inf|det|arg|mod|d[a-z]")
+_SHORT_WORDS = {"as", "at", "be", "by", "if", "in", "is", "no", "of", "on", "or", "so", "to", "we"}
 _BRACKET = re.compile("[][(){}|‖∣∥⟨⟩⌊⌋⌈⌉]")
 _BRACKET_PIECE = re.compile("[\u239b-\u23b7\uf8e5-\uf8fe]")
 _TALL = 1.5  # in ems: a bracket around more than one line
@@ -38,6 +40,52 @@ def with_formulas_marked(chars: list[Char], horizontals: Sequence[Rule]) -> list
     return marked + chars[done:]
 
 
+def with_katex_in_order(chars: list[Char], horizontals: Sequence[Rule]) -> list[Char]:
+    """A web page's formulas are drawn out of order, and their roots and brackets are drawings. Their fonts tell."""
+    ordered = []
+    for is_katex, run in groupby(chars, key=lambda char: "KaTeX" in char.style.font):
+        for group in _clusters(list(run)) if is_katex else [list(run)]:
+            ordered += _one_line_or_mark(group, horizontals) if is_katex else group
+    return ordered
+
+
+def _clusters(chars: list[Char]) -> list[list[Char]]:
+    clusters: list[list[Char]] = []
+    for before, char in zip(chars[:1] + chars, chars, strict=False):
+        em, full = char.style.size, char._replace(top=min(char.top, char.baseline - 0.7 * char.style.size))
+        near = [
+            cluster
+            for cluster in clusters[-8:]
+            if _gap(cluster, full, 0.35 * em) < 1.3 * em
+            or (cluster[-1] is before and _gap([before], full, 0.7 * em) < em)
+        ]
+        clusters = [cluster for cluster in clusters if not any(cluster is other for other in near)]
+        clusters.append([*(member for cluster in near for member in cluster), char])
+    return clusters
+
+
+def _one_line_or_mark(formula: list[Char], horizontals: Sequence[Rule]) -> list[Char]:
+    main, line = max(formula, key=lambda char: char.style.size), sorted(formula, key=lambda char: char.left)
+    em, left, right = main.style.size, line[0].left, max(char.right for char in line)
+
+    def is_its_bar(bar: Rule) -> bool:
+        rise = (main.baseline - bar.at) / em
+        is_centred = abs(bar.start + bar.end - left - right) < em / 2 and bar.end - bar.start < 12 * em
+        return (0.15 < rise < 1.1 and left - em < bar.start < right) or (-0.6 < rise < 0 and is_centred)
+
+    def is_broken(a: Char, b: Char) -> bool:
+        """Are they above each other, or is a drawing between them?"""
+        overlap = em / 4 if a.baseline == b.baseline or a.style.size != b.style.size else 0
+        return b.left < a.right - overlap or (b.left - a.right > 0.7 * em and a.text != ",")
+
+    has_rows = any(char.style.size > 0.9 * em and abs(char.baseline - main.baseline) > em / 10 for char in line)
+    if has_rows or any(map(is_its_bar, horizontals)) or any(is_broken(*pair) for pair in pairwise(line)):
+        mark = _marker(formula, 0, len(formula))
+        baseline = main.baseline if abs(main.baseline - mark.baseline) < em / 2 else mark.baseline
+        return [mark._replace(baseline=baseline, top=baseline - 0.75 * em, bottom=baseline + em / 4)]
+    return [char._replace(separator="\r\n") for char in line]
+
+
 def signs_of_formulas(chars: list[Char], horizontals: Sequence[Rule]) -> list[int]:
     heights = [rule.at for rule in horizontals]
     text_size = median(char.style.size for char in chars) if chars else 0
@@ -52,14 +100,16 @@ def signs_of_formulas(chars: list[Char], horizontals: Sequence[Rule]) -> list[in
             return any(abs(c.baseline - char.baseline) > em / 10 and _gap([char], c) < em / 2 for c in (before, after))
         if _BRACKET.match(char.text):  # tall, or before the top row of a matrix
             em = min(em, text_size) if "Symbol" in char.style.font else em  # whose brackets are stretched
-            is_raised = after.left > char.left and _gap([char], after) < em and before.baseline - after.baseline > em / 3
+            is_raised = (
+                after.left > char.left and _gap([char], after) < em and before.baseline - after.baseline > em / 3
+            )
             is_opening = char.text in "([{|" and abs(before.style.size / em - 1) < 0.1 and _gap([char], before) < em
             return char.bottom - char.top > _TALL * em or (is_raised and is_opening and _is_math(char))
         if char.text in "√∛∜":  # with no bar it is a tick, or as typed
             near = horizontals[bisect(heights, char.top - em / 2) : bisect(heights, char.top + em / 2)]
             is_shifted = abs(after.baseline - char.baseline) > em / 5 and abs(after.left - char.right) < em / 5
             return is_shifted or any(abs(bar.start - char.right) < em / 3 for bar in near)
-        if char.text.isalnum() and before.text == "=" and _is_math(before) and _gap([char], before) < em:
+        if char.text.isalnum() and before.text == "=" and _gap([char], before) < em:
             if before.baseline - char.baseline > em / 3 and em > 0.9 * before.style.size:
                 return True  # the top of a stack that was no plain fraction
         # Under a bar: a mean, a complement, or a root whose sign is a drawing.
@@ -105,7 +155,7 @@ def _prose(chars: list[Char]) -> list[bool]:
     is_prose = []
     for word in words:
         text, in_text_font = "".join(char.text for char in word), word[0].style.font in text_fonts
-        is_word = len(word) > 2 or (in_text_font and (len(word) > 1 or text in "aAI"))
+        is_word = len(word) > 2 or text in _SHORT_WORDS or (in_text_font and (len(word) > 1 or text in "aAI"))
         is_word = is_word and not is_variable(word[0]) and not _FUNCTION.fullmatch(text)
         is_prose += [is_word or bool(re.match(f"[{WIDE}]", text))] * len(word)
     return is_prose

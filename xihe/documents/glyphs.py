@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pypdfium2
 from pypdfium2 import raw as pdfium
 
-from xihe.documents.boxes import Rule
+from xihe.documents.boxes import RIGHT_TO_LEFT, Rule
 from xihe.documents.inline import in_font, is_symbol_code
 
 _FIXED_WIDTH_FONT = re.compile(r"(?i)mono(?!type)|courier|consol|menlo|monaco|typewriter|(?<!uni)code|(?:cm|sf|tx)tt")
@@ -81,6 +81,27 @@ def read_glyphs(page: pypdfium2.PdfPage) -> list[Glyph]:
         return list(_untangled(glyphs, {owner: at for at, owner in enumerate(opacities)}))
 
 
+def flatten_form(document: pypdfium2.PdfDocument, index: int) -> list[Glyph]:
+    """Make what was typed into a page's fields part of its text. Returns its check boxes, whose ticks are drawings."""
+    check_boxes, place, state = [], pdfium.FS_RECTF(), (pdfium.FPDF_WCHAR * 5)()
+    with closing(document[index]) as page:
+        for at in range(pdfium.FPDFPage_GetAnnotCount(page.raw)):
+            field = pdfium.FPDFPage_GetAnnot(page.raw, at)
+            length = pdfium.FPDFAnnot_GetStringValue(field, b"AS", state, ctypes.sizeof(state))  # 2 if it has no state
+            if length > 2 and pdfium.FPDFAnnot_GetRect(field, place):
+                text = "☐" if length == 8 and bytes(state)[:6].decode("utf-16-le") == "Off" else "☒"
+                bounds, style = (
+                    (place.left, place.bottom, place.right, place.top),
+                    Style(10, 0, "", False, False, False),
+                )
+                check_boxes.append(
+                    Glyph(text, place.left, (place.bottom + place.top) / 2 - 3, bounds, " ", style, True, (7, 0))
+                )
+            pdfium.FPDFPage_CloseAnnot(field)
+        pdfium.FPDFPage_Flatten(page.raw, pdfium.FLAT_NORMALDISPLAY)
+    return check_boxes
+
+
 def _address(handle: Any) -> int:
     return ctypes.cast(handle, ctypes.c_void_p).value or 0
 
@@ -146,16 +167,23 @@ def _without_overprint(glyphs: Iterator[tuple[int, Glyph]]) -> Iterator[tuple[in
 
 
 def _untangled(glyphs: Iterator[tuple[int, Glyph]], order: dict[int, int]) -> Iterator[Glyph]:
-    """pdfium sorts a line from left to right, which shuffles two texts that are printed over each other."""
+    """pdfium sorts a line's strings, which shuffles texts that are printed over each other, and Hebrew and Arabic."""
     for _, group in groupby(glyphs, key=lambda item: round(item[1].y)):
-        line = [(order.get(owner, 0), glyph) for owner, glyph in group]
-        if any(
-            first > second and (a.text + b.text).isalnum() and a.x - b.style.size / 4 < b.x < a.bounds[2] - 1
-            for (first, a), (second, b) in pairwise(line)
+        line = given = [(order.get(owner, 0), glyph) for owner, glyph in group]
+        # Arabic's lam stands to the right in its ligatures, whose letters share a place.
+        across = sorted(line, key=lambda item: (round(item[1].bounds[0], 1), item[1].text == "ل"))
+        if any(RIGHT_TO_LEFT.match(glyph.text) for _, glyph in line):
+            line = across
+        elif any(
+            first != second and (a.text.isalnum() or b.text.isalnum()) and b.x < a.bounds[2] - b.style.size / 4
+            for (first, a), (second, b) in pairwise(across)
         ):
-            # Its spaces are as shuffled. After a line break, they are told by the gaps.
-            line = [(at, glyph._replace(separator="\r\n")) for at, glyph in sorted(line, key=lambda item: item[0])]
-        yield from (glyph for _, glyph in line)
+            line = sorted(line, key=lambda item: item[0])
+        elif any(a.style.angle == 0 and a.x - b.x > 1.5 * a.style.size for (_, a), (_, b) in pairwise(line)):
+            line = across  # a character from another font was drawn into a gap
+        # The spaces were shuffled too. After a line break, they are told by the gaps.
+        separator = "" if line == given else "\r\n"
+        yield from (glyph._replace(separator=separator) if separator else glyph for _, glyph in line)
 
 
 def _characters(layer: pypdfium2.PdfTextPage) -> Iterator[tuple[int, str]]:
@@ -195,7 +223,7 @@ def read_rules(page: pypdfium2.PdfPage, frame: Frame) -> tuple[list[Rule], list[
             for points in pairwise(outline) if stroke.value else [outline]:
                 xs, ys = zip(*points, strict=True)
                 across, down = max(xs) - min(xs), max(ys) - min(ys)
-                if down <= _THICKEST_RULE < across:
+                if down <= _THICKEST_RULE < across or (down < 1 and across > 2):  # TeX rules an underscore
                     horizontals.append(Rule((min(ys) + max(ys)) / 2, min(xs), max(xs)))
                 elif across <= _THICKEST_RULE < down:
                     verticals.append(Rule((min(xs) + max(xs)) / 2, min(ys), max(ys)))

@@ -10,10 +10,11 @@ _GOES_ON = re.compile(r" ?(?:←[-↩]|[↩↵⤦])$")  # a typesetter's mark on
 _STATEMENT = re.compile(
     r"(?:def|class|if|elif|else|for|while|try|except|finally|with|async|match|case)\b(?:[^.]|\.\S)*[:：](?: +#.*)?"
     r"|(?:return|import|from \S+ import|raise|yield|assert|print|echo|let|const|var|local)\b(?:[^.]|\.\S)*"
-    r"|pass|break|continue|else|end|fi|done|.*(?:; ?do|; ?then)"
+    r"|pass|break|continue|else|end|fi|done|(?:if|else|for|while|until)\b.* (?:do|then)|.{1,30}←.*"
     r"|[\w.,\[\] *]{1,30} ?[-+*/:]?= ?(?:[^.。，]|\.\S)+|[\w.]+ ?\(.*[(),]|.*[{}\[]|[\])}]+[,;]?|.*[(=+].*;"
     r"|(?:#|//|@|/\*).*|<[\w/].*>|(?:- )?[a-z_][\w.-]*:(?: \S+)?|\"[^\"]+\": .*"
 )
+_SENTENCE = re.compile(r"""[^#"'/]*?(?: [a-z]{2,},?){5}|.*[a-z]\.$|[^#"'/]*[，。]""")
 _OPENS_BLOCK = re.compile(r"(?:[:：{(\[>)]|\b(?:do|then|else))(?: +(?:#|//).*)?$")
 
 
@@ -51,7 +52,8 @@ def _with_code_found(lines: list[Box]) -> Iterator[Box]:
     for line in [*lines, None]:
         if line and line.kind == "prose":
             is_inside = block and line.left - block[0].left > line.size / 3 and line.top > block[-1].top
-            if _STATEMENT.fullmatch(line.text) or (is_inside and not re.search(r"[a-z]\.$|。", line.text)):
+            is_comment = line.text.startswith(("#", "//"))
+            if is_comment or ((is_inside or _STATEMENT.fullmatch(line.text)) and not _SENTENCE.match(line.text)):
                 block.append(line)
                 continue
         is_code = 2 * sum(bool(_STATEMENT.fullmatch(box.text)) for box in block) > len(block) and any(

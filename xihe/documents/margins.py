@@ -4,6 +4,7 @@ import re
 from itertools import pairwise
 
 from xihe.documents.boxes import Box, Page, Row, flatten, gap_between, rows_of, usual_size
+from xihe.documents.formulas import EQUATION
 
 _MARGIN, _NUMBER_MARGIN = 0.1, 0.2  # of the page's height. LaTeX sets its page numbers far from the edge.
 _DEPTH = 3  # lines at each end of a page that may be margin
@@ -43,6 +44,8 @@ class _Margins:
 
     def is_running(self, row: Row, number: int) -> bool:
         if (size := max(box.size for box in row)) > 1.3 * self.body_size:  # a title
+            return False
+        if any(EQUATION in box.text for box in row):
             return False
         is_numbered = any(self._is_page_number(box, row, number) for box in row)
         if _from_edge(row[0], self.pages[number]) > _MARGIN:

@@ -12,6 +12,7 @@ from pypdf.errors import LimitReachedError
 from xihe.documents.boxes import Page
 from xihe.documents.font_check import has_wrong_font
 from xihe.documents.formulas import EQUATION
+from xihe.documents.glyphs import flatten_form
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.ocr import WORKING_PIXELS, recognize
 from xihe.documents.pages import join_pages
@@ -33,8 +34,9 @@ def read_pdf(path: Path, engine: str, note: Callable[[str], None]) -> str:
         _require_small_streams(path)
         for index in range(len(document)):
             try:
+                check_boxes = flatten_form(document, index) if document.get_formtype() else []
                 with closing(document[index]) as page:
-                    if (layer := read_layer(page)) and has_wrong_font(layer, page, wrong_fonts):
+                    if (layer := read_layer(page, check_boxes)) and has_wrong_font(layer, page, wrong_fonts):
                         layer = None
                     pages.append(_layer_or_ocr(layer, page, engine))
                 if layer is None:

@@ -9,7 +9,18 @@ from statistics import median
 from typing import NamedTuple
 
 from xihe.data.characters import width
-from xihe.documents.boxes import Box, Row, Rule, drawn_together, flatten, gap_between, is_code, line_of, rows_of
+from xihe.documents.boxes import (
+    Box,
+    Row,
+    Rule,
+    drawn_together,
+    flatten,
+    gap_between,
+    is_code,
+    line_of,
+    rows_of,
+    runs_leftwards,
+)
 from xihe.documents.reflow import DOT_LEADER, FINISHED
 from xihe.documents.tables import columns_of, unruled_tables
 
@@ -98,10 +109,14 @@ def _gaps(columns: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _block(rows: list[Row], gutter: Gutter, horizontals: Sequence[Rule], taken: set[int]) -> tuple[int, int, list[Box]] | None:
+def _block(
+    rows: list[Row], gutter: Gutter, horizontals: Sequence[Rule], taken: set[int]
+) -> tuple[int, int, list[Box]] | None:
     """The columns or the table that a gutter parts, with the rows at which they start and end."""
     for start, end in _column_rows(rows, gutter):
         left, right = _sides(rows[start:end], gutter)
+        if runs_leftwards("".join(box.text for box in left + right)):
+            left, right = right, left
         if left and right:
             return start, end, [*lines_in_order(left, horizontals), *lines_in_order(right, horizontals)]
     if span := _table_rows(rows, gutter):
@@ -198,7 +213,7 @@ def _runs_on(boxes: list[Box]) -> bool:
         line.right - left > 0.7 * (right - left) and not re.search("[.。]$", line.text) and not after.text[0].isupper()
         for line, after in pairwise(lines)
     )
-    has_sentences = any(re.search(r"[a-z][.,](?: |$)|[，。]", line.text) for line in lines)
+    has_sentences = any(re.search(r"[^\W\dA-Z][.,،](?: |$)|[，。]", line.text) for line in lines)
     return has_sentences and running_on > 0.4 * (len(lines) - 1)
 
 

@@ -221,16 +221,17 @@ def _with_spans(cells: list[list[Box]], columns: list[tuple[float, float]], rule
         centre = (box.left + box.right) / 2
         under = [rule for rule in rules if 0 < rule.at - box.middle < 1.5 * box.size and _spans(rule, centre)]
         under = [rule for rule in under if rule.start > columns[0][1]]
-        is_aligned = min(abs(box.left - left), abs(box.right - right), abs(centre - (left + right) / 2)) < box.size / 4
+        shifts = box.left - left, box.right - right
+        is_astray = min(shifts) > box.size / 4 or max(shifts) < -box.size / 4  # of its own column, to one side
         spans = []
         for first, last in product(range(at + 1), range(at, len(cells))):
             if first < last and sum(map(bool, filled[first : last + 1])) == 1:
                 start, end = columns[first][0], columns[last][1]
                 if any(_spans(rule, start) and _spans(rule, end) for rule in under):
                     spans.append((0.0, first - last, first, last))
-                elif not is_aligned and (off := abs(centre - (start + end) / 2)) < abs(centre - (left + right) / 2):
+                elif is_astray and (off := abs(centre - (start + end) / 2)) < 1.5 * box.size:
                     spans.append((off // box.size + 1, last - first, first, last))
         if spans:
             *_, first, last = min(spans)
             filled[first : last + 1] = [cell] * (last + 1 - first)
-    return filled
+    return filled[:1] if all(cell is filled[0] for cell in filled) else filled

@@ -10,9 +10,9 @@ from itertools import groupby, pairwise
 import pypdfium2
 
 from xihe.data.characters import WIDE, clean, is_garbled
-from xihe.documents.boxes import Box, Page, Rule
+from xihe.documents.boxes import RIGHT_TO_LEFT, Box, Page, Rule, runs_leftwards
 from xihe.documents.chunking import SENTENCE_END
-from xihe.documents.formulas import EQUATION, is_variable, signs_of_formulas, with_formulas_marked
+from xihe.documents.formulas import EQUATION, is_variable, signs_of_formulas, with_formulas_marked, with_katex_in_order
 from xihe.documents.glyphs import Char, Frame, Glyph, read_glyphs, read_rules
 
 _CHINESE = re.compile(f"[{WIDE}]")
@@ -21,15 +21,22 @@ _RADICALS = str.maketrans(
     "⺟⺠⻁⻄⻅⻆⻉⻋⻑⻒⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻧⻨⻩⻪⻫⻬⻭⻮⻯⻰⻱⻲⻳⼾",
     "母民虎西见角贝车長镸长门青韦页风飞食马骨鬼鱼鸟卤麦黄黾斉齐歯齿竜龙龜亀龟户",
 )
-_ACCENTS = dict(zip("´`¨ˆ˜˚ˇ¯˘", "\u0301\u0300\u0308\u0302\u0303\u030a\u030c\u0304\u0306", strict=True))
+_ACCENTS = dict(
+    zip(
+        "´`¨ˆ˜˚ˇ¯˘˙˝¸˛\u20d7",
+        "\u0301\u0300\u0308\u0302\u0303\u030a\u030c\u0304\u0306\u0307\u030b\u0327\u0328\u20d7",
+        strict=True,
+    )
+)
+_MIRRORED = str.maketrans("()[]{}<>«»", ")(][}{><»«")
 _CHEMICAL_SUBSCRIPT = re.compile(r"([A-Z][a-z]?|\))_(\d+)(?!\^)")  # H2O and Ca(OH)2, as everyone types them
 _TEX_SYMBOLS = re.compile(r"CM(?:MI|B?SY)|MS[AB]M")  # fonts in which a glyph with no name is not the letter of its code
 _BOX_GAP, _CODE_GAP = 0.6, 0.8  # in ems. One space of a fixed-width font is 0.6.
 
 
-def read_layer(page: pypdfium2.PdfPage) -> Page | None:
+def read_layer(page: pypdfium2.PdfPage, check_boxes: list[Glyph]) -> Page | None:
     """None if the text is garbled. The page is turned so that most of its text runs from left to right."""
-    glyphs = read_glyphs(page)
+    glyphs = read_glyphs(page) + check_boxes
     named = [glyph for glyph in glyphs if not glyph.style.is_extension]
     text = "".join(glyph.separator[-1:] + glyph.text for glyph in named)
     if is_garbled(text, sum(not glyph.is_mapped for glyph in named)) or re.search("[\ud800-\udfff]", text):
@@ -41,7 +48,8 @@ def read_layer(page: pypdfium2.PdfPage) -> Page | None:
     frames = {angle: Frame(page.get_bbox(), angle) for angle in {upright, *(glyph.style.angle for glyph in glyphs)}}
     horizontals, verticals = read_rules(page, frame := frames[upright])
     chars = [_char(glyph, frames[glyph.style.angle]) for glyph in glyphs]
-    level = _with_fractions([char for char in chars if char.style.angle == upright], horizontals)
+    level = _with_accents([char for char in chars if char.style.angle == upright])
+    level = _with_fractions(with_katex_in_order(level, horizontals), horizontals)
     level = with_formulas_marked(level, horizontals)
     boxes = [
         box
@@ -80,8 +88,27 @@ def _char(glyph: Glyph, frame: Frame) -> Char:
     if frame.angle % 90 == 0:
         left, right = sorted((frame.place(*glyph.bounds[:2])[0], frame.place(*glyph.bounds[2:])[0]))
     top, bottom = baseline - glyph.ink[0], baseline + glyph.ink[1]
-    text = glyph.text if glyph.is_mapped or not _TEX_SYMBOLS.search(glyph.style.font) else EQUATION
+    is_named = glyph.is_mapped or glyph.text == "-"  # the hook of ↩, on a wrapped line of code
+    text = glyph.text if is_named or not _TEX_SYMBOLS.search(glyph.style.font) else EQUATION
     return Char(text, left, right, baseline, glyph.separator, glyph.style, top, bottom)
+
+
+def _with_accents(chars: list[Char]) -> list[Char]:
+    """TeX draws an accent and its letter apart, and pdfium may put the rest of the line between them."""
+    placed = set()
+    for at, accent in enumerate(chars):
+        if accent.text in _ACCENTS:
+            centre = (accent.left + accent.right) / 2
+            for index in range(max(at - 150, 0), min(at + 3, len(chars))):
+                char = chars[index]
+                is_level = -0.2 < (char.baseline - accent.baseline) / char.style.size < 0.4
+                if index != at and char.text.isalpha() and char.left < centre < char.right and is_level:
+                    separator = accent.separator if index == at + 1 else char.separator
+                    text = char.text.replace("ı", "i") + _ACCENTS[accent.text]
+                    chars[index] = char._replace(text=text, separator=separator)
+                    placed.add(at)
+                    break
+    return [char for at, char in enumerate(chars) if at not in placed]
 
 
 def _is_within(char: Char, rule: Rule) -> bool:
@@ -108,13 +135,16 @@ def _with_fractions(chars: list[Char], horizontals: list[Rule]) -> list[Char]:
             if not ((over := side(at - 1, -1, bar)) and (under := side(at, 1, bar))):
                 continue
             start, end = at - len(over), at + len(under)
+            around = chars[max(start - 1, 0) : start] + chars[end : end + 1]
             beside = [
                 char
-                for char in chars[max(start - 1, 0) : start] + chars[end : end + 1]
+                for char in around
                 if 0 < char.baseline - bar.at < char.style.size / 2
                 and max(bar.start - char.right, char.left - bar.end) < char.style.size
             ]
-            if not beside and any(map(is_variable, over + under)):  # a formula by itself, and no sum that is ruled off
+            is_alone = all(abs(char.baseline - bar.at) > 1.6 * char.style.size for char in around)
+            is_number = len(over + under) < 7 and all(char.text.isdecimal() for char in over + under)
+            if not beside and (any(map(is_variable, over + under)) or (is_alone and is_number)):  # and no total
                 beside = [over[0]._replace(baseline=bar.at + over[0].style.size / 4)]
             if (
                 beside
@@ -157,7 +187,7 @@ def _is_apart(last: Char, char: Char, gap: float, verticals: list[Rule]) -> bool
     if gap > widest * em or abs(char.baseline - last.baseline) > 0.75 * em:
         return True
     return abs(char.left - last.right) > em / 10 and any(
-        min(last.right, char.left - em / 2) - 1 < at < char.left + 1 and start < char.baseline < end
+        min(last.right, char.left - 0.7 * em) - 1 < at < char.left + 1 and start < char.baseline < end
         for at, start, end in verticals
     )
 
@@ -184,11 +214,15 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
         if marks[at - 1] in ("^", "_") and char.style.size < 0.9 * before.style.size:
             marks[at] = marks[at - 1]  # an exponent's own exponent or subscript
     text, last_mark = "", ""
-    for marked, group in groupby(zip(marks, run, _spelled(run, size), strict=True), key=lambda item: item[0]):
+    for marked, group in groupby(
+        zip(marks, run, _spelled(run, size, horizontals), strict=True), key=lambda item: item[0]
+    ):
         _, chars, letters = zip(*group, strict=True)
         part = _with_mark(_box(list(chars), 0, []).text if marked in ("^", "_") else "".join(letters), marked)
         text += " " * (last_mark == "^" and part[:1].isalnum()) + part
         last_mark = marked
+    if RIGHT_TO_LEFT.search(text):
+        text = _in_logical_order(text)
     text = _CHEMICAL_SUBSCRIPT.sub(r"\1\2", text) if "_" in marks else text
     text = unicodedata.normalize("NFC", clean(re.sub(" +", " ", text).translate(_RADICALS)))
     latin = [char for char in run if char.text.isascii()]
@@ -199,22 +233,34 @@ def _box(run: list[Char], order: int, horizontals: list[Rule]) -> Box:
     return Box(left, top, right, bottom, text, size, order, "code" if is_code else "prose", main.style.pale, font)
 
 
-def _spelled(run: list[Char], size: float) -> list[str]:
+def _spelled(run: list[Char], size: float, horizontals: list[Rule]) -> list[str]:
     """Each character with the space before it. pdfium's own guess is wrong in justified Chinese and by superscripts."""
     letters = [run[0].text]
+    underscores = [rule for rule in horizontals if abs(rule.at - run[0].baseline) < size / 10]
     for before, char in pairwise(run):
         gap = (char.left - before.right) / size
-        if before.text in _ACCENTS and char.text.isalpha() and gap < -0.2 and not char.style.angle % 90:
-            letters[-1:] = letters[-1][:-1], char.text + _ACCENTS[before.text]  # TeX draws an accent, then its letter
-        elif before.text == "\u0338" or (before.text + char.text in ("/∈", "∈/") and gap < -0.2):
-            letters[-1:] = letters[-1][:-1], char.text.replace("/", "∈") + "\u0338"  # and strikes a relation through
+        if before.text == "\u0338" or (before.text + char.text in ("/∈", "∈/") and gap < -0.2):
+            letters[-1:] = letters[-1][:-1], char.text.replace("/", "∈") + "\u0338"  # TeX's \not
+        elif any(before.right - 1 < rule.start < rule.end < char.left + 1 for rule in underscores):
+            letters.append("_" + char.text)
         elif _CHINESE.match(before.text) and _CHINESE.match(char.text):
             letters.append(" " * (gap > 0.45) + char.text)
-        elif abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n" or before.text == EQUATION:
+        elif (
+            abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n" or before.text == EQUATION
+        ):
             letters.append(" " * (gap > 0.15) + char.text)
         else:
             letters.append(" " * bool(char.separator) + char.text)
     return letters
+
+
+def _in_logical_order(text: str) -> str:
+    """`text` is spelled from left to right, as numbers and Latin words are within Hebrew and Arabic."""
+    letter = RIGHT_TO_LEFT.pattern
+    if not runs_leftwards(text):
+        return re.sub(f"{letter}(?: ?{letter})*", lambda found: found[0][::-1], text)
+    word = r"[\dA-Za-z]+(?:(?:[.,:/@_-]+|(?<=[A-Za-z]) )[\dA-Za-z]+)*%?"
+    return "".join(reversed(re.findall(f"{word}|.", text.translate(_MIRRORED))))
 
 
 def _with_mark(text: str, mark: str) -> str:
