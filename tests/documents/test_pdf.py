@@ -402,8 +402,9 @@ def test_cells_printed_over_each_other_a_letter_at_a_time(canvas, read):
     assert read().text.split("\n") == list(map(" | ".join, rows))
 
 
-@pytest.mark.parametrize("align", ["TOP", "MIDDLE"])
-def test_merged_cells_and_sub_rows_without_rules(path, align):
+@pytest.mark.parametrize(("align", "second"), [("TOP", ""), ("MIDDLE", "Aspirin ")])
+def test_merged_cells_and_sub_rows_without_rules(path, align, second):
+    """A cell at the top of its rows is drawn exactly as one with an empty cell under it."""
     parts = Table([["Adult", "500"], ["Child", "100"]], [60, 60], style=[("LEFTPADDING", (0, 0), (-1, -1), 0)])
     rows = [["Drug", "Dose", ""], ["Name", "Patient", "Amount"], ["Aspirin", parts, ""], ["Zinc", "Anyone", "10"]]
     style = [("SPAN", (1, 0), (2, 0)), ("SPAN", (1, 2), (2, 2)), ("ALIGN", (1, 0), (2, 0), "CENTER")]
@@ -412,7 +413,7 @@ def test_merged_cells_and_sub_rows_without_rules(path, align):
         "Drug | Dose | Dose",
         "Name | Patient | Amount",
         "Aspirin | Adult | 500",
-        "Aspirin | Child | 100",
+        f"{second}| Child | 100",
         "Zinc | Anyone | 10",
     ]
 

@@ -90,7 +90,11 @@ def signs_of_formulas(chars: list[Char], horizontals: Sequence[Rule]) -> list[in
     heights = [rule.at for rule in horizontals]
     text_size = median(char.style.size for char in chars) if chars else 0
 
-    def is_sign(before: Char, char: Char, after: Char) -> bool:
+    def bars(top: float, bottom: float) -> Sequence[Rule]:
+        return horizontals[bisect(heights, top) : bisect(heights, bottom)]
+
+    def is_sign(at: int) -> bool:
+        before, char, after = chars[max(at - 1, 0)], chars[at], chars[min(at + 1, len(chars) - 1)]
         em = char.style.size
         if char.text == EQUATION or char.style.is_extension or _BRACKET_PIECE.match(char.text):
             return True
@@ -98,35 +102,36 @@ def signs_of_formulas(chars: list[Char], horizontals: Sequence[Rule]) -> list[in
             return _gap([char], before) < 0
         if char.text in "∑∏∐∫∬∭∮⋃⋂⋀⋁⨁⨂":
             return any(abs(c.baseline - char.baseline) > em / 10 and _gap([char], c) < em / 2 for c in (before, after))
-        if _BRACKET.match(char.text):  # tall, or before the top row of a matrix
-            em = min(em, text_size) if "Symbol" in char.style.font else em  # whose brackets are stretched
-            is_raised = (
-                after.left > char.left and _gap([char], after) < em and before.baseline - after.baseline > em / 3
-            )
-            is_opening = char.text in "([{|" and abs(before.style.size / em - 1) < 0.1 and _gap([char], before) < em
-            return char.bottom - char.top > _TALL * em or (is_raised and is_opening and _is_math(char))
         if char.text in "√∛∜":  # with no bar it is a tick, or as typed
-            near = horizontals[bisect(heights, char.top - em / 2) : bisect(heights, char.top + em / 2)]
             is_shifted = abs(after.baseline - char.baseline) > em / 5 and abs(after.left - char.right) < em / 5
-            return is_shifted or any(abs(bar.start - char.right) < em / 3 for bar in near)
-        if char.text.isalnum() and before.text == "=" and _gap([char], before) < em:
-            if before.baseline - char.baseline > em / 3 and em > 0.9 * before.style.size:
-                return True  # the top of a stack that was no plain fraction
+            return is_shifted or any(abs(b.start - char.right) < em / 3 for b in bars(char.top - em / 2, char.baseline))
+        if _BRACKET.match(char.text):
+            em = min(em, text_size) if "Symbol" in char.style.font else em  # whose brackets are stretched
+            return char.bottom - char.top > _TALL * em or (char.text in "([{|" and _opens_stack(chars, at))
+        if before.text == "=" and char.text.isalnum() and em > 0.9 * before.style.size and _opens_stack(chars, at - 1):
+            return True
         # Under a bar: a mean, a complement, or a root whose sign is a drawing.
-        above = horizontals[bisect(heights, char.baseline - em) : bisect(heights, char.baseline - 0.45 * em)]
         return any(
             abs(bar.start - char.left) < em / 4
-            and (is_variable(char) or (before.text in "=+−±×≠" and not before.style.fixed_width and _is_math(before)))
+            and (is_variable(char) or (before.text in "=+−±×≠" and _MATH_FONT.search(before.style.font)))
             and (bar.end - bar.start < 3 * em or 0 <= char.left - before.right < 1.5 * em)
-            for bar in above
+            for bar in bars(char.baseline - em, char.baseline - 0.45 * em)
         )
 
-    neighbours = zip(chars[:1] + chars, chars, chars[1:] + chars[-1:], strict=False)
-    return [at for at, three in enumerate(neighbours) if not three[1].style.fixed_width and is_sign(*three)]
+    return [at for at, char in enumerate(chars) if not char.style.fixed_width and is_sign(at)]
 
 
-def _is_math(char: Char) -> bool:
-    return bool(_MATH_FONT.search(char.style.font))
+def _opens_stack(chars: list[Char], at: int) -> bool:
+    """Is what follows above the line, with more under it? A plain fraction is one character by now."""
+    before, char, em = chars[max(at - 1, 0)], chars[at], chars[at].style.size
+    line = before.baseline if _gap([char], before) < em else char.baseline  # a browser's bracket is off the line
+    if at + 1 == len(chars) or not -em / 4 < (top := chars[at + 1]).left - char.right < em:
+        return False
+    return em / 5 < line - top.baseline < 4 * em and any(
+        top.style.size / 2 < other.baseline - top.baseline and _gap([top], other, em) < 0
+        for other in chars[at + 2 : at + 20]
+        if char.left < other.left
+    )
 
 
 def is_variable(char: Char) -> bool:

@@ -139,11 +139,8 @@ def unruled_tables(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box
 def _unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box]:
     """The columns are those of the fullest lines, since a heading may span several."""
     counts = [len(columns_of(row)) for row in rows]
-    columns = max(
-        columns_of(flatten(rows)),
-        columns_of(flatten(row for row, count in zip(rows, counts, strict=True) if count == max(counts))),
-        key=len,
-    )
+    fullest = columns_of(flatten(row for row, count in zip(rows, counts, strict=True) if count == max(counts)))
+    columns = max(columns_of(flatten(rows)), fullest, key=len)
 
     def column(box: Box) -> int:
         overlaps = [min(right, box.right) - max(left, box.left) for left, right in columns]
@@ -191,7 +188,7 @@ def _unruled_table(rows: list[Row], horizontals: Sequence[Rule]) -> Iterator[Box
         cells[: len(spanning)] = spanning
         count, parts = _sub_rows(cells)
         spanning = cells[:count] if count else spanning
-        texts = (_row_text(_with_spans(part, columns, horizontals)) for part in parts)
+        texts = (_row_text(_with_spans(part, max(fullest, columns, key=len), horizontals)) for part in parts)
         yield enclosing(flatten(group), "\n".join(texts), "table")
 
 
