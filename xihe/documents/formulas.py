@@ -19,6 +19,7 @@ _MATH_FONT = re.compile(r"(?i)math|cmmi|cmsy|symbol|[tp]x(?:mi|sy)|mtmi|katex|mj
 _VARIABLE_FONT = re.compile(r"(?i)cmmi|[tp]xmi|mtmi|math-?(?:ital|mi)|mjx\w*-?i$")
 _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|lim|max|min|sup|inf|det|arg|mod|d[a-z]")
 _SHORT_WORDS = {"as", "at", "be", "by", "if", "in", "is", "no", "of", "on", "or", "so", "to", "we"}
+_OTHER_SCRIPT = re.compile(f"[\u0400-\u1cff\uac00-\ud7af{WIDE}]")  # than Latin and Greek
 _BRACKET = re.compile("[][(){}|‖∣∥⟨⟩⌊⌋⌈⌉]")
 _BRACKET_PIECE = re.compile("[\u239b-\u23b7\uf8e5-\uf8fe]")
 _TALL = 1.5  # in ems: a bracket around more than one line
@@ -110,6 +111,8 @@ def signs_of_formulas(chars: list[Char], horizontals: Sequence[Rule]) -> list[in
             return char.bottom - char.top > _TALL * em or (char.text in "([{|" and _opens_stack(chars, at))
         if before.text == "=" and char.text.isalnum() and em > 0.9 * before.style.size and _opens_stack(chars, at - 1):
             return True
+        if char.text == "=" and char.baseline - after.baseline > em / 3:  # a fraction that is no plain one
+            return any(0 < b.start - char.right < em / 2 for b in bars(char.baseline - em / 2, char.baseline))
         # Under a bar: a mean, a complement, or a root whose sign is a drawing.
         return any(
             abs(bar.start - char.left) < em / 4
@@ -127,6 +130,8 @@ def _opens_stack(chars: list[Char], at: int) -> bool:
     line = before.baseline if _gap([char], before) < em else char.baseline  # a browser's bracket is off the line
     if at + 1 == len(chars) or not -em / 4 < (top := chars[at + 1]).left - char.right < em:
         return False
+    if all(other.text.isalpha() and not is_variable(other) for other in chars[at + 1 : at + 5]):
+        return False  # a table's cell of two lines, which explains the sign
     return em / 5 < line - top.baseline < 4 * em and any(
         top.style.size / 2 < other.baseline - top.baseline and _gap([top], other, em) < 0
         for other in chars[at + 2 : at + 20]
@@ -162,7 +167,7 @@ def _prose(chars: list[Char]) -> list[bool]:
         text, in_text_font = "".join(char.text for char in word), word[0].style.font in text_fonts
         is_word = len(word) > 2 or text in _SHORT_WORDS or (in_text_font and (len(word) > 1 or text in "aAI"))
         is_word = is_word and not is_variable(word[0]) and not _FUNCTION.fullmatch(text)
-        is_prose += [is_word or bool(re.match(f"[{WIDE}]", text))] * len(word)
+        is_prose += [is_word or bool(_OTHER_SCRIPT.match(text))] * len(word)
     return is_prose
 
 
