@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from xihe.data.characters import WIDE, width
 from xihe.documents.reflow import space_between
 
+RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")  # without digits
+
 
 class Box(NamedTuple):
     """Words that stand together on a line, or a whole line. `top` grows down the page."""
@@ -23,7 +25,8 @@ class Box(NamedTuple):
     kind: Literal["prose", "code", "table"] = "prose"
     pale: bool = False
     font: str = ""
-    edge: float = 0  # the right edge of the column that a line stands in
+    margin: float = 0  # the left edge of the column that a line stands in
+    edge: float = 0  # and its right edge
 
     @property
     def middle(self) -> float:
@@ -50,6 +53,7 @@ class Page(NamedTuple):
     verticals: Sequence[Rule] = ()
     turned: Sequence[Box] = ()  # text at an angle to the rest, each box measured along its own direction
     angle: int = 0  # by which a PDF's page was turned clockwise, to make its text level
+    equations: int = 0  # that were replaced by a mark
 
 
 Row = list[Box]  # boxes at one height, from left to right
@@ -107,14 +111,20 @@ def is_code(row: Row) -> bool:
     return fixed_width and row[0].kind == "code" and (start == text or bool(re.search("""[#$="']|/[/*]|-- """, start)))
 
 
+def runs_leftwards(text: str) -> bool:
+    return 2 * len(RIGHT_TO_LEFT.findall(text)) > sum(map(str.isalpha, text))
+
+
 def line_of(row: Row) -> Box:
     """Code keeps the width of its gaps. In other text a wide gap parts two fields."""
+    if len(row) > 1 and runs_leftwards("".join(box.text for box in row)):
+        return enclosing(row, " ".join(box.text for box in reversed(row)), row[0].kind)
     code, text, has_fields = is_code(row), row[0].text, row[0].kind == "table"
     for before, box in pairwise(row):
         gap = box.left - before.right
         if code:
             text += " " * round(gap / row[0].column_width)
-        elif gap > 3 * box.size and len(text) > 1:
+        elif (gap > 3 * box.size and len(text) > 1) or (gap < -box.size and min(len(text), len(box.text)) > 1):
             text, has_fields = text + " | ", True
         elif gap > 0.15 * box.size:
             text += " " if gap > 0.6 * box.size else space_between(before.text, box.text)
