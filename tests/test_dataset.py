@@ -54,7 +54,7 @@ def test_long_chats_are_cut_or_dropped_and_counted_and_short_ones_all_stay(load,
 
 
 def test_data_with_no_target_at_all_names_the_length_limit(load):
-    with pytest.raises(UserError, match="--max_seq_len 32"):
+    with pytest.raises(UserError, match=r"within 32 tokens\. Raise --max_seq_len"):
         load(chat_rows([(LONG, "a")] * 3), 32)
 
 

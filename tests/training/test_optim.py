@@ -22,6 +22,7 @@ def optimizer_for(model, dtype=torch.float32, **settings):
 def step(model, optimizer):
     """One real update at a learning rate of 1e-2. A loss scaler is used as in fp16, but the arithmetic stays fp32."""
     batch, optimizer.dtype = Batch.pack([(np.arange(13), np.ones(13, bool))]), torch.float32
+    optimizer.optimizers[-1].dtype = torch.float32  # Muon's
     plan = Plan(1, TrainOptions(data_path=[], learning_rate=1e-2), Ranks())
     train_step(model, Update(1, [batch], 1, 1, 12), next_token_loss, optimizer, plan, StopRequest())
 
@@ -55,6 +56,15 @@ def test_muon_moves_each_stacked_expert_as_torchs_muon_moves_one_matrix(shape):
         theirs.step()
     assert (stacked - torch.stack(singles)).norm() < 0.05 * stacked.norm()  # theirs rounds to bf16
     assert not stacked[2].any()
+
+
+def test_in_fp16_muon_iterates_in_fp16_and_errs_less_than_in_bf16():
+    assert optimizer_for(random_model(), torch.float16).optimizers[-1].dtype == torch.float16
+    torch.manual_seed(0)
+    gradient = 1e-6 * torch.randn(1, 96, 256) * torch.logspace(0, -2, 96)[:, None]  # small, and of unequal rows
+    exact = orthogonalize(gradient)
+    fp16, bf16 = ((orthogonalize(gradient, dtype) - exact).norm() for dtype in (torch.float16, torch.bfloat16))
+    assert 0 < fp16 < min(bf16, 0.02 * exact.norm())
 
 
 def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():

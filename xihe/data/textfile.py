@@ -12,16 +12,20 @@ from xihe.data.records import Row
 
 CHARS_PER_DOCUMENT = 250_000  # a longer file is cut at line ends, so that it is never in memory whole
 HEAD_BYTES = 1 << 20
+# With more Latin code pages to choose from, chardet would read naïve as Latvian.
+ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", "big5", "cp932", "cp949", "cp1252", "cp1251"]
 _GBK_CHARACTER = re.compile(rb"[\xa1-\xfe]{2}|\xa8[\x40-\x7e]")  # the common ones, and dashes
 
 
 def _detect(data: bytes) -> str | None:
     import chardet
 
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(data, encoding_era=era, max_bytes=len(data), prefer_superset=True, no_match_encoding=None)
+    found = chardet.detect(
+        data, include_encodings=ENCODINGS, max_bytes=len(data), prefer_superset=True, no_match_encoding=None
+    )
     # chardet goes by the language, so English saved as GBK would turn It’s into It¡¯s. A Western letter stands alone.
-    if found["language"] not in ("zh", "ja", "ko") and 0 not in data and _GBK_CHARACTER.sub(b"", data).isascii():
+    is_east_asian = found["language"] in ("zh", "ja", "ko") and found["confidence"] > 0.2
+    if not is_east_asian and 0 not in data and _GBK_CHARACTER.sub(b"", data).isascii():
         return "gb18030"
     return found["encoding"]
 

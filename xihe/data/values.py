@@ -28,7 +28,9 @@ class Tracked(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         self.taken.add(key)
-        return super().__getitem__(key)
+        if isinstance(value := super().__getitem__(key), BadRow):  # a spreadsheet's cell that could not be read
+            raise value
+        return value
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
