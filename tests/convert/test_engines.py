@@ -49,5 +49,6 @@ def test_ollama_gives_our_greedy_answers_from_prompts_of_our_length(tmp_path, tu
             said = reply["message"]["content"].rpartition("</think>")[2].strip()
             assert (said, reply["done_reason"]) == (answer, "stop")
             assert reply["prompt_eval_count"] == len(tokenizer.chat_prompt([Turn("user", question)]))
-        reply = server.chat([turn.as_message() for turn in LONG], num_predict=1)
-        assert reply["prompt_eval_count"] == len(tokenizer.chat_prompt(LONG))
+        for turns in (LONG, (*LONG[:3], Turn("system", "Now in French."), LONG[3]), (LONG[0], *LONG[2:])):
+            reply = server.chat([turn.as_message() for turn in turns], num_predict=1)
+            assert reply["prompt_eval_count"] == len(tokenizer.chat_prompt(turns))

@@ -127,10 +127,14 @@ def from_hf_config(theirs: dict[str, Any]) -> XiheConfig:
 # The tensors. Ours have their names, without `model.`
 
 
+def hf_name(name: str) -> str:
+    return name if name == "lm_head.weight" else f"model.{name}"
+
+
 def to_hf_tensors(shell: str, config: XiheConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     if shell == "qwen2moe":
         weights = qwen2moe_zeros(config, weights) | one_tensor_per_expert(weights)
-    return {name if name == "lm_head.weight" and shell != "xihe" else f"model.{name}": w for name, w in weights.items()}
+    return {f"model.{name}" if shell == "xihe" else hf_name(name): weight for name, weight in weights.items()}
 
 
 def from_hf_tensors(config: XiheConfig, theirs: dict[str, Tensor]) -> tuple[XiheConfig, dict[str, Tensor]]:

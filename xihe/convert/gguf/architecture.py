@@ -7,7 +7,7 @@ import gguf
 from torch import Tensor
 
 from xihe.base.errors import UserError
-from xihe.convert.families import family_of, qwen2moe_zeros, shared_width
+from xihe.convert.families import family_of, hf_name, qwen2moe_zeros, shared_width
 from xihe.model import XiheConfig, rope_frequencies
 
 
@@ -47,8 +47,7 @@ def settings(config: XiheConfig, context: int) -> dict[str, Any]:
 def _names(config: XiheConfig, native_names: list[str]) -> dict[str, str]:
     architecture = gguf.MODEL_ARCH[family_of(config).name.upper()]
     table = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    theirs = {name: name if name == "lm_head.weight" else f"model.{name}" for name in native_names}
-    return {name: str(table.get_name(theirs[name], (".weight", ".bias"))) for name in native_names}
+    return {name: str(table.get_name(hf_name(name), (".weight", ".bias"))) for name in native_names}
 
 
 def _regroup(config: XiheConfig, name: str, weight: Tensor, head: tuple[int, int]) -> Tensor:

@@ -1,6 +1,8 @@
 """A Modelfile. Ollama has a template language of its own, Go's, so the chat template is translated into it."""
 
 import json
+from contextlib import suppress
+from itertools import pairwise
 
 from xihe.base.console import log
 from xihe.data.records import BadRow, Chat, Turn
@@ -11,35 +13,42 @@ from xihe.store.artifact import RoleFacts
 
 MAX_CONTEXT = 8192  # Ollama allocates all of it at the start
 _DOCUMENT = "{{ .Prompt }}"  # the GGUF asks for the token that opens it
+# Between them, these have each role after each other one.
+_ORDERS = (
+    "user assistant user",
+    "system user",
+    "assistant user",
+    "user assistant system user",
+    "user system assistant user",
+)
 
 
-def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:
-    """What the Jinja template writes before, between and after turns of these roles, as Go's string constants."""
+def _constant(text: str) -> str:
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+
+
+def _around(tokenizer: Tokenizer, roles: list[str]) -> list[str]:
+    """What the Jinja template writes before, between and after turns of these roles."""
     chat = Chat(tuple(Turn(role, PROBE) for role in roles))  # type: ignore[arg-type]
-    parts = tokenizer.template.apply(chat, prompt=True).split(PROBE)
-    return [f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}" if part else "" for part in parts]
+    return tokenizer.template.apply(chat, prompt=True).split(PROBE)
 
 
 def go_template(tokenizer: Tokenizer) -> str:
-    """For a system turn, and then questions and answers in turn, which is how Ollama hands a chat over."""
-    opening, after_earlier_question, after_answer, after_question = _around(tokenizer, "user", "assistant", "user")
-    try:
-        before_system, after_system, _ = _around(tokenizer, "system", "user")
-        opening = (
-            f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{opening}{{{{ end }}}}"
-        )
-    except (BadRow, ValueError):
-        log("This chat template has no place for a system turn, so Ollama will ignore one.")
-    return (
-        opening + "{{ range $i, $_ := .Messages }}"
-        '{{ if eq .Role "assistant" }}{{ .Content }}' + after_answer + '{{ else if eq .Role "user" }}{{ .Content }}'
-        "{{ if eq (len (slice $.Messages $i)) 1 }}"
-        + after_question
-        + "{{ else }}"
-        + after_earlier_question
-        + "{{ end }}"
-        "{{ end }}{{ end }}"
+    """Before each turn it writes what the Jinja template puts between the previous role and this one."""
+    between: dict[tuple[str, str], str] = {}
+    for roles in map(str.split, _ORDERS):
+        with suppress(BadRow, ValueError):  # the template refuses this order, or leaves a turn out
+            between = dict(zip(pairwise(["", *roles, "answer"]), _around(tokenizer, roles), strict=True)) | between
+    if ("assistant", "system") not in between:
+        where = " after the first turn" * (("", "system") in between)
+        log(f"This chat template has no place for a system turn{where}, so Ollama will ignore one.")
+    prompt = _constant(between.pop(("user", "answer")))
+    cases = (
+        f'if and (eq $last "{last}") (eq .Role "{role}") }}}}{_constant(text)}{{{{ .Content }}}}{{{{ $last = .Role }}}}'
+        for (last, role), text in between.items()
     )
+    turns = "{{ " + "{{ else ".join(cases) + "{{ end }}"
+    return '{{ $last := "" }}{{ range .Messages }}' + turns + '{{ end }}{{ if eq $last "user" }}' + prompt + "{{ end }}"
 
 
 def modelfile(gguf_name: str, tokenizer: Tokenizer, facts: RoleFacts, leading: str = "") -> str:
