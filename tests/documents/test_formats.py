@@ -133,7 +133,7 @@ def test_a_garbled_page_is_named_and_read_by_ocr(tmp_path, wrong):
     writer.write(tmp_path / "a.pdf")
     text, _, notes = read(tmp_path / "a.pdf")
     assert text == "The first page is sound.\nRivers reach the sea."
-    assert notes == ("page 2 has garbled text, and was read by OCR",)
+    assert notes == ("1 of 2 page(s) read by OCR (garbled text on page 2)",)
 
 
 def test_a_scan_with_a_stamp_of_real_text(tmp_path):
@@ -142,12 +142,14 @@ def test_a_scan_with_a_stamp_of_real_text(tmp_path):
     canvas.drawImage(tmp_path / "scan.png", 0, 0, 210, 150, mask="auto")
     canvas.drawString(100, 10, "1")
     canvas.save()
-    assert read(tmp_path / "a.pdf") == Reading("Rivers reach the sea.")
+    assert read(tmp_path / "a.pdf") == Reading("Rivers reach the sea.", notes=("1 of 1 page(s) read by OCR",))
 
 
 def test_a_transparent_picture_on_its_side(tmp_path):
     lettering("Rivers reach the sea.\nRain fills them again.").rotate(90, expand=True).save(tmp_path / "a.png")
-    assert read(tmp_path / "a.png") == Reading("Rivers reach the sea.\nRain fills them again.")
+    assert read(tmp_path / "a.png") == Reading(
+        "Rivers reach the sea.\nRain fills them again.", notes=("1 of 1 page(s) read by OCR",)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Word and PowerPoint. python-docx and python-pptx write the files, and the right values are written out by hand."""
 
+import io
+
 import docx
 import pptx
 import pytest
@@ -9,6 +11,8 @@ from docx.opc.packuri import PackURI
 from docx.opc.part import Part
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
+from docx.shared import Pt
+from PIL import Image
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
@@ -225,3 +229,20 @@ def test_slides_keep_blanks_and_check_boxes(tmp_path):
     (blank := line.add_run()).text, blank.font.underline = "    ", True
     deck.save(tmp_path / "a.pptx")
     assert read_document(tmp_path / "a.pptx", "rapidocr").text == "☐ 2 + 2 =____"
+
+
+def test_a_picture_among_words_is_marked_and_a_figure_or_a_logo_is_not(tmp_path):
+    document = docx.Document()
+    Image.new("RGB", (8, 8)).save(png := io.BytesIO(), "PNG")
+    for before, height, after in [("", 40, "Title"), ("Take ", 14, " of it."), ("", 14, ""), ("Figure 1", 200, "")]:
+        paragraph = document.add_paragraph(before)
+        paragraph.add_run().add_picture(png, height=Pt(height))
+        paragraph.add_run(after)
+    name, value = document.add_table(1, 2).rows[0].cells
+    name.text = "Mail"
+    value.paragraphs[0].add_run().add_picture(png, height=Pt(10))
+    shape = "<shape xmlns='urn:schemas-microsoft-com:vml' style='height:15pt'><imagedata/></shape>"
+    assert read(tmp_path, document, run("Add "), f"<w:r><w:pict>{shape}</w:pict></w:r>") == Reading(
+        "Title\nTake [picture] of it.\nFigure 1\nMail | [picture]\nAdd [picture]",
+        notes=("left out 3 picture(s) among the words, each marked [picture]",),
+    )

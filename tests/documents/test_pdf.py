@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from pypdf.generic import DecodedStreamObject, NameObject, StreamObject
 from reportlab.lib.pagesizes import A4
 from reportlab.lib.styles import ParagraphStyle
+from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.cidfonts import UnicodeCIDFont
 from reportlab.pdfbase.ttfonts import TTFont
@@ -101,7 +102,7 @@ def test_a_font_that_names_other_letters_than_it_draws_is_read_by_ocr(path, canv
     shifted = {chr(code): chr(97 + (code - 94) % 26) for code in range(97, 123)}
     reading = read_with_unicode_map(path, canvas, "Vera", shifted | {char: char for char in "R ."})
     assert reading.text == "Rivers reach the sea in the end."
-    assert reading.notes == ("page 1 has garbled text, and was read by OCR",)
+    assert reading.notes == ("1 of 1 page(s) read by OCR (garbled text on page 1)",)
 
 
 def test_words_private_codes_for_the_symbol_font(path, canvas):
@@ -355,10 +356,102 @@ def test_a_filled_in_form(canvas, read):
     assert read().text == "Name: Ada Byron\n☒ Nuts\n☐ Milk"
 
 
+def picture(canvas, x, y, width=10, height=10):
+    canvas.drawImage(ImageReader(Image.new("RGB", (8, 8), "grey")), x, y - 1, width, height)
+
+
+def tick(canvas, x, y, width=10, height=10):
+    """A row of them, if it is wide, as a formula in outlines is a row of shapes."""
+    for left in range(x, x + width, 10):
+        canvas.lines([(left, y + 4, left + 3, y), (left + 3, y, left + 9, y + height - 1)])
+
+
+def pictures(count):
+    return (f"left out {count} picture(s) among the words, each marked [picture]",)
+
+
+@pytest.mark.parametrize("draw", [picture, tick])
+def test_a_picture_inside_a_sentence_is_marked_and_counted(canvas, read, draw):
+    write(canvas, "The area is")
+    draw(canvas, 124, 740, 30)
+    write(canvas, "for a circle, and the volume of a ball is", 158)
+    draw(canvas, 60, 724, 30)
+    write(canvas, "instead.", 94, 724)
+    text = "The area is [picture] for a circle, and the volume of a ball is [picture] instead."
+    assert read() == Reading(text, notes=pictures(2))
+
+
+@pytest.mark.parametrize("draw", [picture, tick])
+@pytest.mark.parametrize("ruled", [True, False])
+def test_a_tick_in_a_cell_is_marked(canvas, read, draw, ruled):
+    for x, y, text in [(60, 700, "Plan"), (160, 700, "Mail"), (260, 700, "Phone"), (60, 680, "Free"), (60, 660, "Pro")]:
+        write(canvas, text, x, y)
+    for x, y in [(162, 680), (162, 660), (262, 660)]:
+        draw(canvas, x, y)
+    if ruled:
+        canvas.grid([55, 155, 255, 355], [715, 695, 675, 655])
+    text = "Plan | Mail | Phone\nFree | [picture]\nPro | [picture] | [picture]"
+    assert read() == Reading(text, notes=pictures(3))
+
+
+def test_a_drawn_box_shows_whether_it_is_ticked(canvas, read):
+    for y, name in ((700, "Nuts"), (680, "Milk")):
+        canvas.rect(60, y - 2, 12, 12)
+        write(canvas, name, 78, y)
+    tick(canvas, 61, 700)
+    assert read() == Reading("[picture] Nuts\nMilk", notes=pictures(1))
+
+
+def test_figures_logos_bullets_rules_and_backgrounds_are_not_marked(canvas, read):
+    picture(canvas, 0, 0, *A4)
+    picture(canvas, 60, 785, 30, 24)
+    write(canvas, "Pumps", 95, 790)
+    picture(canvas, 480, 785, 40, 20)
+    canvas.roundRect(58, 736, 52, 15, 3)
+    write(canvas, PUMP, wrap=60)
+    picture(canvas, 60, 580, 200, 100)
+    picture(canvas, 60, 560, 400, 1)
+    for y in (540, 524):
+        canvas.circle(64, y + 4, 3, fill=True)
+        write(canvas, "Drain it.", 72, y)
+    picture(canvas, 60, 466, 24, 24)
+    write(canvas, FROST, 90, 490, wrap=60)
+    assert read() == Reading(f"Pumps\n{PUMP}\nDrain it.\nDrain it.\n{FROST}")
+
+
+def test_text_beyond_the_edge_is_counted(canvas, read):
+    write(canvas, "Seen")
+    write(canvas, "Unseen", 700)
+    assert read() == Reading("Seen", notes=("left out 6 character(s) beyond the page's edge",))
+
+
+@pytest.mark.parametrize("font", ["Helvetica", "Times-Roman"])
+def test_exponents_in_a_scan(path, font):
+    texts = ["One kilobyte is 2<super>10</super> bytes, not 210.", "It's 108 mm on the 21<super>st</super> day."]
+    style = ParagraphStyle("scan", fontName=font, fontSize=11, leading=18)
+    read_flowing(path, *(Paragraph(text, style) for text in texts))
+    pypdfium2.PdfDocument(path)[0].render(2.4, crop=(0, 680, 250, 0)).to_pil().save(path.with_suffix(".png"))
+    text, _, notes = read_document(path.with_suffix(".png"), "rapidocr")
+    assert (
+        text.replace("2¹⁰", "2^10").split()
+        == ["One", "kilobyte", "is", "2^10", "bytes,", "not", "210.", "It's", "108", "mm", "on", "the", "21st", "day."]
+    )
+    assert notes == ("1 of 1 page(s) read by OCR",)
+
+
+def test_centred_lines_are_not_indented(canvas, read):
+    lines = ["0" * count for count in (14, 10, 6, 2)]
+    for row, line in enumerate(lines):
+        canvas.drawCentredString(300, 700 - 16 * row, line)
+    assert read().text.split("\n") == lines
+
+
 LISTINGS = [
     "def total(values):\n    for value in values:\n        if value > 0:\n            yield value\n    print(values)",
     "int total(int n) {\n    while (n--)\n        sum += n;\n    return sum;\n}",
     "server:\n  ports:\n    - name: web\n      port: 80\n  debug: false",
+    "SELECT name\n    FROM parts\n        WHERE price > 3\n    ORDER BY name",
+    "Animals\n    Birds\n        Owl\n        Wren\n    Fish\nPlants",
 ]
 
 

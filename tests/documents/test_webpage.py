@@ -214,3 +214,12 @@ def test_what_styles_and_scripts_draw_keeps_its_meaning(tmp_path, page, text):
 def test_a_formula_without_its_source_is_marked_and_counted(tmp_path, drawn):
     text, _, (note,) = read(tmp_path, f"If {drawn} holds")
     assert text == "If [equation] holds" and "1 formula(s)" in note
+
+
+def test_a_picture_among_words_is_marked_and_a_figure_or_an_ornament_is_not(tmp_path):
+    page = "<h1><img src=logo.png>Title</h1><p>Take <img src=a.png alt=''> of it.<img width=1></p><p><img src=b.png>"
+    page += "<p>Figure 1<img height=300><table><tr><td><img alt=''>Mail<td><img src=tick.png></table>"
+    assert read(tmp_path, page) == Reading(
+        "Title\nTake [picture] of it.\nFigure 1\nMail | [picture]",
+        notes=("left out 2 picture(s) among the words, each marked [picture]",),
+    )

@@ -54,6 +54,8 @@ class Page(NamedTuple):
     turned: Sequence[Box] = ()  # text at an angle to the rest, each box measured along its own direction
     angle: int = 0  # by which a PDF's page was turned clockwise, to make its text level
     equations: int = 0  # that were replaced by a mark
+    beyond_edge: int = 0  # characters that no viewer shows
+    is_ocr: bool = False
 
 
 Row = list[Box]  # boxes at one height, from left to right

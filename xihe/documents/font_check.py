@@ -10,6 +10,7 @@ import pypdfium2
 from xihe.data.characters import WIDE, width
 from xihe.documents.boxes import Box, Page
 from xihe.documents.formulas import EQUATION
+from xihe.documents.inline import PICTURE
 from xihe.documents.ocr import recognize_line
 
 _SAMPLES = 3  # lines of a font, all of which must differ from their pictures
@@ -26,7 +27,7 @@ def has_wrong_font(layer: Page, page: pypdfium2.PdfPage, is_wrong: dict[str, boo
     for font, boxes in by_font.items():
         if sum(len(box.text) for box in boxes) > total / 20:
             samples = [box for box in boxes if width(box.text) >= _SHORTEST and box.size < layer.height / 4]
-            samples = [box for box in samples if EQUATION not in box.text]
+            samples = [box for box in samples if EQUATION not in box.text and PICTURE not in box.text]
             if samples and font not in is_wrong:
                 is_wrong[font] = all(_differs(box.text, _seen(box, layer, page)) for box in samples[:_SAMPLES])
             if is_wrong.get(font):

@@ -1,4 +1,4 @@
-"""What pdfium says is drawn on a page: each character with its place and style, and the ruled lines."""
+"""What pdfium says is drawn on a page: each character with its place and style, the ruled lines and the pictures."""
 
 import ctypes
 import math
@@ -53,6 +53,15 @@ class Char(NamedTuple):
     separator: str
     style: Style
     top: float
+    bottom: float
+
+
+class Drawing(NamedTuple):
+    """The bounds of a picture or a shape."""
+
+    left: float
+    top: float
+    right: float
     bottom: float
 
 
@@ -231,10 +240,32 @@ def read_rules(page: pypdfium2.PdfPage, frame: Frame) -> tuple[list[Rule], list[
     return (horizontals, verticals) if len(horizontals) + len(verticals) < _MOST_RULES else ([], [])
 
 
-def _outlines(path: pypdfium2.PdfObject, frame: Frame) -> list[list[tuple[float, float]]]:
-    matrix = path.get_matrix()
-    for form in _forms_around(path):
+def read_drawings(page: pypdfium2.PdfPage, frame: Frame) -> list[Drawing]:
+    """Pictures, and shapes with a curve or a slant. The others are rules, frames and shading."""
+    drawings = []
+    for item in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE, pdfium.FPDF_PAGEOBJ_PATH]):
+        if item.type == pdfium.FPDF_PAGEOBJ_IMAGE:
+            points = [frame.place(*_matrix(item).on_point(x, y)) for x, y in product((0, 1), repeat=2)]
+        else:
+            outlines = _outlines(item, frame)
+            is_square = all(min(abs(a[0] - b[0]), abs(a[1] - b[1])) < 1 for o in outlines for a, b in pairwise(o))
+            if is_square and all(len(outline) > 1 for outline in outlines):  # a curve's points stand alone
+                continue
+            points = [point for outline in outlines for point in outline]
+        xs, ys = zip(*points, strict=True)
+        drawings.append(Drawing(min(xs), min(ys), max(xs), max(ys)))
+    return drawings
+
+
+def _matrix(item: pypdfium2.PdfObject) -> pypdfium2.PdfMatrix:
+    matrix = item.get_matrix()
+    for form in _forms_around(item):
         matrix = matrix.multiply(form.get_matrix())
+    return matrix
+
+
+def _outlines(path: pypdfium2.PdfObject, frame: Frame) -> list[list[tuple[float, float]]]:
+    matrix = _matrix(path)
     outlines: list[list[tuple[float, float]]] = []
     x, y = ctypes.c_float(), ctypes.c_float()
     for index in range(pdfium.FPDFPath_CountSegments(path.raw)):

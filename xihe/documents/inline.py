@@ -6,6 +6,8 @@ from xihe.data.marks import LOWERED, NOTE, RAISED, STRUCK, report, spell_out, wr
 
 __all__ = ["LOWERED", "NOTE", "RAISED", "STRUCK", "in_font", "is_symbol_code", "report", "spell_out", "wrap"]
 
+PICTURE = "[picture]"
+PICTURES = f"picture(s) among the words, each marked {PICTURE}"  # as the log counts them
 _SYMBOL_FONTS = {font.lower(): font for font, _ in dingbats}
 
 

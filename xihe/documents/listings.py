@@ -1,7 +1,7 @@
 """Give lines of code their indentation, and find by its syntax the code that has no fixed-width font to tell by."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 
 from xihe.documents.boxes import Box
@@ -31,6 +31,33 @@ def with_code_indented(lines: list[Box]) -> Iterator[Box]:
                 continue
             yield line._replace(text=text + "\n" * bool(after and after.top - line.bottom > line.size))
             text = ""
+
+
+def with_steps_kept(paragraphs: Iterable[tuple[Box, bool]]) -> Iterator[Box]:
+    """Lines of their own at three or more even indents are an outline, or code of a syntax that is not known here."""
+    block: list[Box] = []
+    for line, is_one_line in paragraphs:
+        fits = is_one_line and line.kind == "prose" and " | " not in line.text
+        is_next = block and 0 < line.top - block[-1].top < 2 * line.size and abs(line.size / block[0].size - 1) < 0.05
+        if not (fits and is_next and line.left > block[0].left - line.size / 3):
+            yield from _in_levels(block) if _is_stepped(block) else block
+            block = []
+        if fits:
+            block.append(line)
+        else:
+            yield line
+    yield from _in_levels(block) if _is_stepped(block) else block
+
+
+def _is_stepped(block: list[Box]) -> bool:
+    steps = [b - a for a, b in pairwise(sorted(line.left for line in block)) if b - a > block[0].size / 3]
+    if len(steps) < 2 or max(steps) > min(1.3 * min(steps), 5 * block[0].size):
+        return False
+    # Centred lines, and those that are flush right, start at many places too.
+    indented = [(a, b) for a, b in pairwise(block) if b.left - a.left > a.size / 3]
+    return not all(
+        min(abs(a.right - b.right), abs(a.left + a.right - b.left - b.right)) < a.size / 4 for a, b in indented
+    )
 
 
 def _indents(block: list[Box]) -> list[float]:

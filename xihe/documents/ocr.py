@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from xihe.base.errors import UserError
 from xihe.documents.boxes import Box, Page
+from xihe.documents.exponents import with_exponents
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.pages import join_pages
 
@@ -43,8 +44,12 @@ def _rapidocr_reader() -> Any:
 def _rapidocr() -> Engine:
     def read(image: Image.Image) -> Iterable[tuple[Any, str, float]]:
         # Doubtful lines too: they show that a page is the wrong way up.
-        found = _rapidocr_reader()(image, use_det=True, text_score=0)
-        return zip(found.boxes, found.txts, found.scores, strict=True) if getattr(found, "txts", None) else []
+        found = _rapidocr_reader()(image, use_det=True, text_score=0, return_word_box=True, return_single_char_box=True)
+        if getattr(found, "txts", None):
+            for corners, text, score, chars in zip(
+                found.boxes, found.txts, found.scores, found.word_results, strict=True
+            ):
+                yield corners, with_exponents(text, image, corners, [np.mean(box, axis=0) for *_, box in chars]), score
 
     return read
 
@@ -66,7 +71,7 @@ def _engine(name: str) -> Engine:
 
 def recognize_line(image: Image.Image) -> str:
     """The text of a picture of one line. Empty if there is any doubt about it."""
-    found = _rapidocr_reader()(image, use_det=False)
+    found = _rapidocr_reader()(image, use_det=False, return_word_box=False)
     return found.txts[0] if found.txts and found.scores[0] > _CERTAIN else ""
 
 
@@ -132,7 +137,13 @@ def _page(lines: list[_Line], height: float) -> Page:
         box = Box(x - half, y - size / 2, x + half, y + size / 2, line.text, size)
         is_turned = abs(line.angle - skew) > _SLANTED and len(line.text) > 2
         (turned if is_turned else level).append(box)
-    return Page(level, height, turned=turned)
+    return Page(level, height, turned=turned, is_ocr=True)
+
+
+def note_ocr(pages: Sequence[Page], note: Callable[[str], None], garbled: Sequence[int] = ()) -> None:
+    if count := sum(page.is_ocr for page in pages):
+        cause = f" (garbled text on page {', '.join(map(str, garbled[:10]))}{' and others' * (len(garbled) > 10)})"
+        note(f"{count:,} of {len(pages):,} page(s) read by OCR{cause * bool(garbled)}")
 
 
 def read_image(path: Path, engine: str, note: Callable[[str], None]) -> str:
@@ -145,15 +156,17 @@ def read_image(path: Path, engine: str, note: Callable[[str], None]) -> str:
         raise Unreadable("it is damaged, or not an image") from None
     with image:
         if image.format != "TIFF":  # other formats' further frames are previews or animation
-            return join_pages([_read_frame(image, engine)], note)
-        pages = []
-        for number, frame in enumerate(ImageSequence.Iterator(image), 1):
-            try:
-                pages.append(_read_frame(frame, engine))
-            except Unreadable as error:
-                pages.append(Page())
-                note(f"page {number} is left out: {error}")
-        return join_pages(pages, note)
+            pages = [_read_frame(image, engine)]
+        else:
+            pages = []
+            for number, frame in enumerate(ImageSequence.Iterator(image), 1):
+                try:
+                    pages.append(_read_frame(frame, engine))
+                except Unreadable as error:
+                    pages.append(Page())
+                    note(f"page {number} is left out: {error}")
+    note_ocr(pages, note)
+    return join_pages(pages, note)
 
 
 def _read_frame(frame: Image.Image, engine: str) -> Page:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from xihe.data.characters import width
 from xihe.documents.boxes import Box, usual_size
 from xihe.documents.chunking import SENTENCE_END
-from xihe.documents.listings import with_code_indented
+from xihe.documents.listings import with_code_indented, with_steps_kept
 from xihe.documents.reflow import DOT_LEADER, FINISHED, ITEM, close_gaps, mend_words, up_to_next, vocabulary
 
 _NARROWEST_COLUMN = 16  # in Latin letters
@@ -20,7 +20,11 @@ _PUNCTUATION = re.compile(f"{SENTENCE_END}|，|[a-z], ")
 
 def paragraphs(lines: list[Box]) -> Iterator[str]:
     """`lines` are a document's, in reading order. A footnote inside a sentence is put after its paragraph."""
-    lines = list(with_code_indented(lines))
+    return (line.text for line in with_steps_kept(_joined(list(with_code_indented(lines)))))
+
+
+def _joined(lines: list[Box]) -> Iterator[tuple[Box, bool]]:
+    """Each paragraph in the place of its first line, and whether that is its only one."""
     words = vocabulary("\n".join(line.text for line in lines))
     body_size = usual_size(lines)
     joined: set[int] = set()
@@ -35,7 +39,8 @@ def paragraphs(lines: list[Box]) -> Iterator[str]:
             pieces[-1:] = up_to_next(pieces[-1], following, words), following
             joined.add(at := after)
         text = mend_words("".join(pieces), words)
-        yield text if line.kind == "code" else close_gaps(DOT_LEADER.sub(" | ", text))
+        text = text if line.kind == "code" else close_gaps(DOT_LEADER.sub(" | ", text))
+        yield line._replace(text=text), at == first
 
 
 def _continuation(lines: list[Box], at: int, body_size: float, is_first: bool) -> int | None:

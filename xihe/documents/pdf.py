@@ -13,8 +13,9 @@ from xihe.documents.boxes import Page
 from xihe.documents.font_check import has_wrong_font
 from xihe.documents.formulas import EQUATION
 from xihe.documents.glyphs import flatten_form
+from xihe.documents.inline import PICTURE, PICTURES
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
-from xihe.documents.ocr import WORKING_PIXELS, recognize
+from xihe.documents.ocr import WORKING_PIXELS, note_ocr, recognize
 from xihe.documents.pages import join_pages
 from xihe.documents.text_layer import read_layer
 
@@ -28,7 +29,7 @@ def read_pdf(path: Path, engine: str, note: Callable[[str], None]) -> str:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
             raise Unreadable("it is encrypted. Save a copy without the password") from None
         raise
-    pages = []
+    pages, garbled = [], []
     wrong_fonts: dict[str, bool] = {}
     with closing(document):
         _require_small_streams(path)
@@ -40,13 +41,19 @@ def read_pdf(path: Path, engine: str, note: Callable[[str], None]) -> str:
                         layer = None
                     pages.append(_layer_or_ocr(layer, page, engine))
                 if layer is None:
-                    note(f"page {index + 1} has garbled text, and was read by OCR")
+                    garbled.append(index + 1)
             except (Unreadable, pypdfium2.PdfiumError) as error:
                 pages.append(Page())
                 note(f"page {index + 1} is left out: {error}")
     if count := sum(page.equations for page in pages):
         note(f"left out {count:,} formula(s) that a line of text cannot hold, each marked {EQUATION}")
-    return join_pages(pages, note)
+    if count := sum(page.beyond_edge for page in pages):
+        note(f"left out {count:,} character(s) beyond the page's edge")
+    note_ocr(pages, note, garbled)
+    text = join_pages(pages, note)
+    if count := text.count(PICTURE):
+        note(f"left out {count:,} {PICTURES}")
+    return text
 
 
 def _require_small_streams(path: Path) -> None:

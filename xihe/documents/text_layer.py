@@ -13,7 +13,9 @@ from xihe.data.characters import WIDE, clean, is_garbled
 from xihe.documents.boxes import RIGHT_TO_LEFT, Box, Page, Rule, runs_leftwards
 from xihe.documents.chunking import SENTENCE_END
 from xihe.documents.formulas import EQUATION, is_variable, signs_of_formulas, with_formulas_marked, with_katex_in_order
-from xihe.documents.glyphs import Char, Frame, Glyph, read_glyphs, read_rules
+from xihe.documents.glyphs import Char, Frame, Glyph, read_drawings, read_glyphs, read_rules
+from xihe.documents.inline import PICTURE
+from xihe.documents.pictures import with_pictures_marked
 
 _CHINESE = re.compile(f"[{WIDE}]")
 # A font draws a character and its radical with one glyph, and often names the radical. NFKC does not undo these.
@@ -51,16 +53,15 @@ def read_layer(page: pypdfium2.PdfPage, check_boxes: list[Glyph]) -> Page | None
     level = _with_accents([char for char in chars if char.style.angle == upright])
     level = _with_fractions(with_katex_in_order(level, horizontals), horizontals)
     level = with_formulas_marked(level, horizontals)
-    boxes = [
-        box
-        for box in _boxes(level, horizontals, verticals)
-        if box.right > 0 and box.left < frame.width and 0 < box.middle < frame.height
-    ]
+    level = with_pictures_marked(level, read_drawings(page, frame), verticals, frame.height)
+    drawn = list(_boxes(level, horizontals, verticals))
+    boxes = [box for box in drawn if box.right > 0 and box.left < frame.width and 0 < box.middle < frame.height]
+    beyond_edge = sum(len(box.text) for box in drawn) - sum(len(box.text) for box in boxes)
     if all(box.kind == "code" for box in boxes) and _is_typewritten(text):
         boxes = [box._replace(kind="prose") for box in boxes]
     turned = list(_boxes([char for char in chars if char.style.angle != upright], [], []))
     equations = sum(char.text == EQUATION for char in level)
-    return Page(boxes, frame.height, horizontals, verticals, turned, upright, equations)
+    return Page(boxes, frame.height, horizontals, verticals, turned, upright, equations, beyond_edge)
 
 
 def _is_typewritten(text: str) -> bool:
@@ -246,7 +247,9 @@ def _spelled(run: list[Char], size: float, horizontals: list[Rule]) -> list[str]
         elif _CHINESE.match(before.text) and _CHINESE.match(char.text):
             letters.append(" " * (gap > 0.45) + char.text)
         elif (
-            abs(before.style.size - char.style.size) > size / 10 or char.separator == "\r\n" or before.text == EQUATION
+            abs(before.style.size - char.style.size) > size / 10
+            or char.separator == "\r\n"
+            or before.text in (EQUATION, PICTURE)
         ):
             letters.append(" " * (gap > 0.15) + char.text)
         else:

@@ -16,7 +16,7 @@ from xihe.documents.blanks import UNDERLINED
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import drawn_latex, mathml_latex
 from xihe.documents.html_blocks import COUNTDOWN, KEEP_SPACES, ItemList, Lines, Table, integer
-from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, report, wrap
+from xihe.documents.inline import LOWERED, NOTE, PICTURE, PICTURES, RAISED, STRUCK, in_font, report, wrap
 from xihe.documents.latex import formula
 from xihe.documents.plain import decoded
 from xihe.documents.stylesheet import Stylesheet, declarations, names_of, points, rise
@@ -282,11 +282,21 @@ class _Page:
             if (kind := attributes.get("type", "text").lower()) in ("checkbox", "radio"):
                 return "" if "toggle" in classes else "☑ " if "checked" in attributes else "☐ "
             return f" {attributes.get('value', '')} " if kind in ("text", "number", "date") else ""
-        if tag == "img" and (alt := attributes.get("alt", "").strip()):
-            if re.search(r"(?i)math|\b(?:la)?tex\b|equation|formula", classes):
+        if tag == "img":
+            if (alt := attributes.get("alt", "").strip()) and re.search(
+                r"(?i)math|\b(?:la)?tex\b|equation|formula", classes
+            ):
                 return "" if self._last_text == f"${alt}$" else f"${alt.strip('$')}$"
             follows_text = outer.write_to and any(piece.strip() for piece in outer.write_to.pieces[-8:])
-            return f" {alt} " if (outer.in_cell or follows_text) and not (outer.link or outer.preformatted) else ""
+            if not (outer.in_cell or follows_text) or outer.link or outer.preformatted:
+                return ""
+            if alt:
+                return f" {alt} "
+            # An empty alt declares an ornament, but editors also give one to whatever is pasted into a sentence.
+            is_small = 3 < integer(attributes, "height", 20) < 70 and 3 < integer(attributes, "width", 20) < 500
+            is_marked = is_small and bool(follows_text or "alt" not in attributes) and not outer.is_struck
+            self._left_out[PICTURES] += is_marked
+            return PICTURE * is_marked
         if tag in ("i", "svg", "span") and outer.in_cell:
             label = attributes.get("aria-label", "") if tag != "span" or attributes.get("role") == "img" else ""
             icon = _ICON.search(classes)

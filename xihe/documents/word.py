@@ -13,7 +13,19 @@ from xihe.documents.archive import XML_OPTIONS, Archive, attribute, find, name_o
 from xihe.documents.blanks import UNDERLINED, show_blanks
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import field_latex, office_latex
-from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
+from xihe.documents.inline import (
+    LOWERED,
+    NOTE,
+    PICTURE,
+    PICTURES,
+    RAISED,
+    STRUCK,
+    in_font,
+    is_symbol_code,
+    report,
+    spell_out,
+    wrap,
+)
 from xihe.documents.latex import formula
 from xihe.documents.numbering import Numbering
 from xihe.documents.slides import graphic_text
@@ -111,6 +123,9 @@ class _Walker:
             case "OLEObject" if attribute(node, "ProgID").startswith("Equation"):
                 self.left_out["MathType equation(s), each marked [equation]"] += 1
                 return "[equation]"
+            case "inline" | "pict" if _is_among_words(node):
+                self.left_out[PICTURES] += 1
+                return PICTURE
             case "OLEObject" | "altChunk":
                 self.left_out["embedded file(s)"] += 1
         return _CHARACTERS.get(name) or self._inside(node)
@@ -201,6 +216,24 @@ class _Walker:
                 column += cell.columns
             rows.append(row)
         return rows
+
+
+def _is_among_words(drawing: _Element) -> bool:
+    """Is it a small picture in a line of text or in a table's cell? Figures are taller, float, or stand alone."""
+    if (shape := drawing.find("{*}shape")) is not None:  # as old Words write it
+        found = re.search(r"\bheight:([\d.]+)(pt|in)", style := shape.get("style", ""))
+        is_picture = find(shape, "imagedata") is not None and "absolute" not in style
+        height = float(found[1]) * (72 if found[2] == "in" else 1) if found else 0
+    else:
+        is_picture = find(drawing, "graphic/graphicData/pic") is not None
+        height = sum(int(extent.get("cy", 0)) for extent in drawing.iterfind("{*}extent")) / 12700  # in points
+    run, paragraph = (next(drawing.iterancestors(name), drawing) for name in ("{*}r", "{*}p"))
+    if not is_picture or not 3 < height < 50:
+        return False
+    if next(paragraph.iterancestors("{*}tc"), None) is not None:
+        return True
+    beside = [paragraph] if height < 25 else run.itersiblings(preceding=True)  # a logo may stand before a title
+    return any((text.text or "").strip() for node in beside for text in node.iter("{*}t"))
 
 
 def _raised_by_hand(run: _Element, own: Format) -> str:
