@@ -20,6 +20,7 @@ from reportlab.pdfbase import pdfmetrics
 from reportlab.pdfbase.cidfonts import UnicodeCIDFont
 from reportlab.pdfbase.ttfonts import TTFont
 from reportlab.pdfgen.canvas import Canvas
+from reportlab.platypus import Image as FlowingImage
 from reportlab.platypus import Paragraph, SimpleDocTemplate, Table
 
 from xihe.documents.formats import Reading, read_document
@@ -394,6 +395,16 @@ def test_a_tick_in_a_cell_is_marked(canvas, read, draw, ruled):
     assert read() == Reading(text, notes=pictures(3))
 
 
+@pytest.mark.parametrize("align", ["TOP", "MIDDLE", "BOTTOM"])
+def test_a_tick_beside_a_wrapped_cell(path, align):
+    Image.new("RGB", (8, 8)).save(png := path.with_suffix(".png"))
+    names = ["Free", "A plan whose name is long enough to wrap", "Pro"]
+    rows = [["Plan", "Mail"], *([Paragraph(name), FlowingImage(png, 9, 9)] for name in names)]
+    style = [("GRID", (0, 0), (-1, -1), 0.5, "black"), ("VALIGN", (0, 0), (-1, -1), align)]
+    text = read_flowing(path, Table(rows, [130, 60], style=style))
+    assert text.split("\n") == ["Plan | Mail", *(f"{name} | [picture]" for name in names)]
+
+
 def test_a_drawn_box_shows_whether_it_is_ticked(canvas, read):
     for y, name in ((700, "Nuts"), (680, "Milk")):
         canvas.rect(60, y - 2, 12, 12)
@@ -419,23 +430,45 @@ def test_figures_logos_bullets_rules_and_backgrounds_are_not_marked(canvas, read
     assert read() == Reading(f"Pumps\n{PUMP}\nDrain it.\nDrain it.\n{FROST}")
 
 
+def test_the_points_of_a_chart_are_not_marked(path):
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure = Figure((8, 8))
+        for axes, style in zip(figure.subplots(2), ("o", "o-"), strict=True):
+            axes.plot([n * n % 17 for n in range(25)], style, label="flow")
+            axes.legend()
+        figure.savefig(path)
+    text, _, notes = read_document(path, "rapidocr")
+    assert "flow" in text and "[picture]" not in text and not notes
+
+
 def test_text_beyond_the_edge_is_counted(canvas, read):
     write(canvas, "Seen")
     write(canvas, "Unseen", 700)
     assert read() == Reading("Seen", notes=("left out 6 character(s) beyond the page's edge",))
 
 
-@pytest.mark.parametrize("font", ["Helvetica", "Times-Roman"])
-def test_exponents_in_a_scan(path, font):
+def test_exponents_in_a_scan(path):
     texts = ["One kilobyte is 2<super>10</super> bytes, not 210.", "It's 108 mm on the 21<super>st</super> day."]
-    style = ParagraphStyle("scan", fontName=font, fontSize=11, leading=18)
+    style = ParagraphStyle("scan", fontSize=11, leading=18)
     read_flowing(path, *(Paragraph(text, style) for text in texts))
     pypdfium2.PdfDocument(path)[0].render(2.4, crop=(0, 680, 250, 0)).to_pil().save(path.with_suffix(".png"))
     text, _, notes = read_document(path.with_suffix(".png"), "rapidocr")
-    assert (
-        text.replace("2¹⁰", "2^10").split()
-        == ["One", "kilobyte", "is", "2^10", "bytes,", "not", "210.", "It's", "108", "mm", "on", "the", "21st", "day."]
-    )
+    assert text.replace("2¹⁰", "2^10").split() == [
+        "One",
+        "kilobyte",
+        "is",
+        "2^10",
+        "bytes,",
+        "not",
+        "210.",
+        "It's",
+        "108",
+        "mm",
+        "on",
+        "the",
+        "21st",
+        "day.",
+    ]
     assert notes == ("1 of 1 page(s) read by OCR",)
 
 

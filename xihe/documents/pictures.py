@@ -9,6 +9,7 @@ from xihe.documents.glyphs import Char, Drawing
 from xihe.documents.inline import PICTURE
 
 _TALLEST = 3.5  # in ems. A taller one is a figure.
+_MOST_LABELS = 40  # characters on a figure. With more it is the text's background.
 _MOST_PIECES = 1000  # on a page. More are a chart.
 
 
@@ -25,22 +26,32 @@ def with_pictures_marked(
     def level_with(drawing: Drawing) -> list[int]:
         return by_height[bisect(baselines, drawing.top) : bisect(baselines, drawing.bottom + 0.6 * em)]
 
-    def is_behind_text(drawing: Drawing) -> bool:
-        return any(drawing.left < (chars[at].left + chars[at].right) / 2 < drawing.right for at in level_with(drawing))
+    def is_background(drawing: Drawing) -> bool:
+        over = sum(drawing.left < (chars[at].left + chars[at].right) / 2 < drawing.right for at in level_with(drawing))
+        return over > (_MOST_LABELS if drawing.bottom - drawing.top > _TALLEST * em else 0)
 
+    def is_stray(drawing: Drawing) -> bool:
+        """As small as a letter, but on no line of text: a chart's point, or an arrow's head."""
+        left, top, right, bottom = drawing
+        is_level = any(abs(chars[at].baseline - em / 3 - (top + bottom) / 2) < 0.75 * em for at in level_with(drawing))
+        return max(right - left, bottom - top) < em and not is_level
+
+    pictures = _joined([drawing for drawing in drawings if not is_background(drawing)], 1.5 * em)
+    strays = [picture for picture in pictures if is_stray(picture)]
     marks: dict[int, list[Char]] = {}  # by the character that they come before
-    for picture in _joined([drawing for drawing in drawings if not is_behind_text(drawing)], em):
+    for picture in pictures:
         left, top, right, bottom = picture
-        if not em / 4 < bottom - top < _TALLEST * em or right - left < em / 4 or is_behind_text(picture):
+        if not em / 4 < bottom - top < _TALLEST * em or right - left < em / 4 or is_background(picture):
+            continue
+        if any(abs(stray.left - left) < 20 * em and abs(stray.top - top) < 6 * em for stray in strays):
             continue
         line = sorted(level_with(picture), key=lambda at: chars[at].left)
         before, after = [at for at in line if chars[at].left < left], [at for at in line if chars[at].left >= left]
         room_before = left - chars[before[-1]].right if before else float("inf")
         room_after = chars[after[0]].left - right if after else float("inf")
         walls = [rule.at for rule in verticals if rule.start < (top + bottom) / 2 < rule.end]
-        is_walled = any(0 < left - at < room_before for at in walls) and any(
-            0 < at - right < room_after for at in walls
-        )
+        is_walled = any(0 < left - at < room_before for at in walls)
+        is_walled &= any(0 < at - right < room_after for at in walls)
         is_in_row = (  # of a table with no rules: a name stands before it, and a heading above
             room_after > 2 * em
             and 0.1 < top / page_height < 0.9
@@ -67,14 +78,12 @@ def _goes_on(chars: list[Char], at: int, picture: Drawing) -> bool:
     )
 
 
-def _joined(pieces: list[Drawing], em: float) -> list[Drawing]:
+def _joined(pieces: list[Drawing], gap: float) -> list[Drawing]:
     """A formula in outlines is drawn a symbol at a time."""
     pictures: list[Drawing] = []
     for piece in sorted(pieces):
-        for at, (left, top, right, bottom) in enumerate(pictures):
-            if piece.left - right < 1.5 * em and piece.top < bottom and top < piece.bottom:
-                pictures[at] = Drawing(left, min(top, piece.top), max(right, piece.right), max(bottom, piece.bottom))
-                break
-        else:
-            pictures.append(piece)
-    return pictures
+        near = [p for p in pictures if p.right > piece.left - gap and piece.top < p.bottom and p.top < piece.bottom]
+        lefts, tops, rights, bottoms = zip(piece, *near, strict=True)
+        pictures = [picture for picture in pictures if picture not in near]
+        pictures.append(Drawing(min(lefts), min(tops), max(rights), max(bottoms)))
+    return sorted(pictures)
