@@ -111,7 +111,10 @@ class Trainer:
         probe = self.train_windows.batches(
             np.random.default_rng(0).choice(self.train_starts, PROBE_SAMPLES), options.batch_size
         )
-        self.divergence = Divergence(lambda: self.mean_loss(probe), resumed=self.has_saved)
+        guessing = math.log(start.config.vocab_size)  # a resumed run no longer has its first weights
+        self.divergence = Divergence(
+            lambda: self.mean_loss(probe), guessing if self.has_saved else self.mean_loss(probe)
+        )
 
         log(f"{sum(value.size for value in start.params.values()):,} parameters on {xp.__name__}")
         log(f"Drawing from {len(self.train_starts):,} of {len(self.train_windows.starts):,} windows")
@@ -173,7 +176,7 @@ class Trainer:
                 is_best = (step % options.eval_every == 0 or is_last) and self.validate()
                 stop_signal = stop.signal  # read once: a signal between the checks below would skip the save
                 is_leaving = is_last or stop_signal != 0
-                self.divergence.check(is_leaving)
+                self.divergence.check(stop_signal != 0, is_last)
                 if is_best:
                     self.save(replace(self.state, m={}, v={}), latest.with_name(BEST))
                 if is_leaving or (step % options.save_every == 0 and not self.divergence.is_high()):

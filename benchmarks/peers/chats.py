@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+import torch
 import transformers
 
 import full_sft
@@ -30,6 +31,7 @@ def main(options: Options) -> None:
         config = peft.LoraConfig(r=ours.lora_rank, lora_alpha=ours.lora_alpha, target_modules=ours.targets)
         model = peft.get_peft_model(model.to(choose_dtype(options.dtype, choose_device(options.device))), config)
     args = arguments(transformers.TrainingArguments, options, train_sampling_strategy="group_by_length")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # torch's default on an H100, which plans anew for each length
     collate = transformers.DataCollatorForSeq2Seq(stock_tokenizer(source), pad_to_multiple_of=8)
     train(transformers.Trainer(model, args, collate, labelled_rows(source, options)))
 

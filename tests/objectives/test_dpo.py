@@ -136,7 +136,7 @@ def test_the_reference_is_scored_once_and_both_sides_share_a_pass(folder, pairs,
         return forward(self, input_ids, lengths, **rest)
 
     monkeypatch.setattr(XiheForCausalLM, "hidden_states", counted)
-    monkeypatch.setattr(loop.Run, "watch_for_divergence", lambda *_: None)  # which makes passes of its own
+    monkeypatch.setattr(loop.Run, "probe", lambda *_: 0.0)  # which makes passes of its own
     align(folder, pairs, epochs=3, seed=7)
     align(folder, pairs, epochs=1, seed=7, beta=0.5)
     assert passes == [(16, False)] * 2 + [(16, True)] * 8

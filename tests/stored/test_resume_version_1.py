@@ -4,6 +4,7 @@ import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ import xihe
 from tests.support import CHATS, write_rows
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint, write_json
+from xihe.store.seen import Seen
 from xihe.store.weights import load_tensors
 
 STORED = Path(__file__).with_name("v1-lora")
@@ -35,6 +37,7 @@ def test_a_run_resumes_on_a_file_that_the_released_code_misread(tmp_path, monkey
     path = write_rows(tmp_path / "chats.jsonl", rows)
     folder = shutil.copytree(STORED.with_name("v1"), tmp_path / "out")
     run_dir = shutil.copytree(STORED, folder / "runs" / "Old-LoRA-Mine")
+    Seen().write(run_dir, np.zeros(1, np.uint64))
     files = {"train": {"files": {path: file_fingerprint(Path(path))}}}
     write_json(run_dir / "run.json", {"format_version": 1, "command": ["lora_sft.py", path], "data": files})
     monkeypatch.setattr("sys.argv", ["lora_sft.py", path, *["--val_ratio", "0"] * (change == "command")])
@@ -42,4 +45,6 @@ def test_a_run_resumes_on_a_file_that_the_released_code_misread(tmp_path, monkey
         write_rows(Path(path), rows[::-1])
     with pytest.raises(UserError, match="training data: was") if change else nullcontext():
         assert xihe.lora_sft(path, save_dir=folder, **FLAGS).steps == 4
-    assert ("as it is read now.\nResuming Old-LoRA-Mine after step 2" in capsys.readouterr().err) == (not change)
+    assert ("Only the last 2 of 4 updates will learn it" in capsys.readouterr().err) == (not change)
+    if not change:
+        assert xihe.eval_model(path, save_dir=folder, role="LoRA-Mine")["in_training"] == len(CHATS)

@@ -1,4 +1,5 @@
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support import CHATS, chat_rows, column, interrupted, train, write_ro
 from xihe.base import cli
 from xihe.base.errors import UserError
 from xihe.store.find import find_role
+from xihe.training.divergence import Diverged, Divergence
 from xihe.training.updates import Plan
 
 PAIRS = [{"prompt": f"{n}?", "chosen": "好，水" * (1 + n % 5), "rejected": f"no {n}" * (1 + n % 7)} for n in range(24)]
@@ -55,6 +57,25 @@ def test_a_late_blow_up_leaves_the_last_good_save_also_in_a_resumed_run(tmp_path
     with pytest.raises(UserError, match=r"Base\.pth is its last save before that.\n.*--restart"):
         train(tmp_path, documents, **flags)
     assert path.read_bytes() == good
+
+
+def test_a_resumed_run_is_held_to_its_starting_weights_not_to_those_that_it_resumes(tmp_path, documents, monkeypatch):
+    flags = {"max_steps": 12, "learning_rate": 1}
+    with monkeypatch.context() as patch, interrupted(6):
+        patch.setattr(Divergence, "check", lambda *_: None)  # as in the released code, which saved such a run
+        train(tmp_path, documents, **flags)
+    with pytest.raises(UserError, match=r"rose from 8\.\d\d to"):
+        train(tmp_path, documents, **flags)
+
+
+@pytest.mark.parametrize(("peak", "end", "stops"), [(6.0, 2.5, True), (6.0, 1.5, False), (4.0, 2.5, False)])
+def test_a_spike_must_heal_to_near_the_start(peak, end, stops):
+    divergence = Divergence(lambda: end, start=0.6)
+    for loss in (0.6, peak, end, end, end):
+        divergence.add(loss)
+    divergence.check(is_stopping=True, is_finished=False)  # it may yet heal
+    with pytest.raises(Diverged) if stops else nullcontext():
+        divergence.check(is_stopping=False, is_finished=True)
 
 
 def test_a_spike_that_heals_is_a_result(tmp_path, documents):

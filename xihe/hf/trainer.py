@@ -161,6 +161,7 @@ def fit_with_trainer(
             return source.validate(HFModel(model), objective)
 
     with process_group(device), run.claim():
+        first_loss = run.probe(HFModel(model), objective, dtype)
         if state := run.resume():
             _check_checkpoint(target.run_dir / state["folder"])
         weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -172,7 +173,7 @@ def fit_with_trainer(
             plan.ranks.barrier()
             if run.step == 0 and run.has_validation:
                 run.log_start(validate())
-            run.watch_for_divergence(HFModel(model), objective, dtype)
+            run.watch_for_divergence(HFModel(model), objective, dtype, first_loss)
             arguments, callback = _arguments(plan, target.run_dir, device, dtype), _RunCallback(run, stop, validate)
             trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)

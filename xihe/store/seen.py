@@ -67,3 +67,4 @@ class Seen:
                 np.save(folder / f"{number}.npy", np.unique(hashes))
             index = {"stages": len(self.stages) + len(own), "complete": self.complete}
             write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index})
+            shutil.rmtree(run_dir / "seen", ignore_errors=True)  # that of a resumed run whose data was misread

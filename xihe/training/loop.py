@@ -78,6 +78,7 @@ def fit(
         if not options.dry_run:
             with autocast(device, dtype):
                 source.prepare(model)
+            first_loss = run.probe(model, objective, dtype)
         state = {} if options.dry_run else run.resume()
         objective = parallelize(model, objective, options.parallel, plan.ranks)
         optimizer = Optimizer(model.named_parameters(), options, device, dtype)
@@ -93,12 +94,12 @@ def fit(
             return run.result()
 
         with run.running(dtype, compiled=compiled, sharded=is_sharded(optimizer.weights[0])) as stop:
-            if plan.ranks.rank == 0 and run.step == 0:
+            if plan.ranks.rank == 0 and (run.step == 0 or run.saver.data_was_misread):
                 stage.write_seen(source)
             if stage.start and run.step == 0 and run.has_validation:
                 with autocast(device, dtype):
                     run.log_start(source.validate(model, objective))
-            run.watch_for_divergence(model, objective, dtype)
+            run.watch_for_divergence(model, objective, dtype, first_loss)
             for update in source.updates(first_step=run.step + 1):
                 if stats := train_step(model, update, objective, optimizer, plan, stop):  # None if interrupted
                     run.advance(stats)

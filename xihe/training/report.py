@@ -44,7 +44,6 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0  # spent in updates
     initial_val_loss: float | None = None  # of the starting weights
-    initial_probe_loss: float | None = None  # theirs on the samples by which a blow-up is told
     val_loss: float | None = None
     best_score: float | None = None
     best_step: int | None = None
@@ -160,7 +159,7 @@ class Report:
         print(f"Saved {target.weights_path}; the record and loss plot are in {self.run_dir}")
         if progress.best_step not in (None, progress.step):
             print(f"{self.best} was best at step {progress.best_step} ({progress.best_score:.4f}): {target.best_path}")
-        if (before := progress.initial_val_loss) and (after := progress.val_loss) and after > before:
+        if (before := progress.initial_val_loss) and (after := progress.val_loss) and after > 1.001 * before:
             mend = advice(" Try a lower --learning_rate, or fewer updates.")
             log(f"val_loss rose from {before:.4f} to {after:.4f}.{mend}")
 

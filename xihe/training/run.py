@@ -53,7 +53,7 @@ class Run:
 
     def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS, watch: Watch = LOSS) -> None:
         self.source, self.saver, self.best = source, saver, best
-        self.watch, self.divergence = watch, Divergence(lambda: 0.0)  # stops nothing, until `watch_for_divergence`
+        self.watch, self.divergence = watch, Divergence(lambda: 0.0, 0.0)  # stops nothing, until `watch_for_divergence`
         self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
         self.progress = Progress()
         self.unlogged = StepStats()  # the sums since the last log line
@@ -87,6 +87,13 @@ class Run:
             if self.step >= self.plan.steps:
                 raise UserError(f"{self.saver.target.weights_path} has had all the updates that its data gives now")
             log(f"Resuming {self.saver.target.label} after step {self.step} (--restart starts over)")
+            if self.saver.data_was_misread:
+                self.progress.best_score = None  # it was of other samples
+                log(
+                    "The Xihe that began this run misread or left out some of its data (see CHANGELOG.md). Only the "
+                    f"last {self.plan.steps - self.step:,} of {self.plan.steps:,} updates will learn it as it is read "
+                    "now, so the loss may jump. For a model that is trained on it throughout, use --restart."
+                )
         return state
 
     @contextmanager
@@ -121,23 +128,22 @@ class Run:
         if self.report:
             self.report.print_result()
 
-    def watch_for_divergence(self, model: nn.Module, objective: Objective, dtype: torch.dtype) -> None:
-        """The probe is the run's first samples, which even the shortest run trains on. Every rank must call this."""
+    def probe(self, model: nn.Module, objective: Objective, dtype: torch.dtype) -> float:
+        """The loss on the run's first samples, which even the shortest run trains on. Every rank must call this."""
         if not isinstance(self.source, DatasetUpdates):  # rollouts have no samples that stay the same
-            return
+            return 0.0
         steps = range(1, min(self.plan.steps, PROBE_SAMPLES) + 1)
         samples = self.source.train.select(np.concatenate(list(map(self.plan.samples_of, steps)))[:PROBE_SAMPLES])
+        with autocast(device_of(model), dtype):
+            return self.watch(evaluate(model, samples, objective, self.options.batch_size, self.ranks))
 
-        def probe() -> float:
-            with autocast(device_of(model), dtype):
-                return self.watch(evaluate(model, samples, objective, self.options.batch_size, self.ranks))
-
-        self.divergence = Divergence(probe, self.progress.initial_probe_loss, resumed=self.step > 0)
-        self.progress.initial_probe_loss = self.divergence.start
+    def watch_for_divergence(self, model: nn.Module, objective: Objective, dtype: torch.dtype, start: float) -> None:
+        """`start` is what `probe` gave before any weights were resumed."""
+        self.divergence = Divergence(lambda: self.probe(model, objective, dtype), start, self.watch is LOSS)
 
     def _blew_up(self, error: Exception) -> UserError:
         rate, overflowed = self.options.learning_rate, isinstance(error, FloatingPointError)
-        mend = f"\nTry a lower --learning_rate, such as {rate / 10:g}{', or another --dtype' * overflowed}"
+        mend = f"\nTry the default --learning_rate or a lower one{', or another --dtype' * overflowed}"
         return UserError(
             f"the run blew up at a learning rate of {rate:g}: {error}{' is not finite' * overflowed} after "
             f"{self.step} update(s). {self.saver.what_is_kept()}"
@@ -189,7 +195,7 @@ class Run:
         received = stop.signal
         if self.ranks.any(received != 0, device_of(self.saver.model)):
             self.stop_signal = received or signal.SIGTERM
-        self.divergence.check(is_last=self.is_finished or self.stop_signal != 0)
+        self.divergence.check(self.stop_signal != 0, self.is_finished)
         return self.stop_signal != 0
 
     def save_is_due(self) -> bool:

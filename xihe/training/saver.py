@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint
 from xihe.store.artifact import Artifact
@@ -32,6 +31,7 @@ class Saver:
         self.model, self.target, self.description, self.start = model, target, description, start
         self.settings = settings
         self.has_saved = False
+        self.data_was_misread = False  # by the released version, which began this run
         self.moved_to: Path | None = None  # where an earlier result went
         self.source_dir: str | None = None  # where the starting weights went, if this run took their place
 
@@ -42,8 +42,7 @@ class Saver:
             return {}
         changed = {name: was for name, was in state["settings"].items() if was != self.settings.get(name)}
         if changed and changed.keys() <= _DATA and state["format_version"] == 1 and self._has_the_same_files():
-            log("The Xihe that began this run read its data otherwise. It goes on with the data as it is read now.")
-            state["training"]["progress"]["best_score"] = None  # it was of other samples
+            self.data_was_misread = True
         elif changes := [f"  {name}: was {was}, is now {self.settings.get(name)}" for name, was in changed.items()]:
             advice = "Run it as it was to resume it, or add --restart to start over."
             raise UserError("\n".join([f"an interrupted run of {self.target.label} differs:", *changes, advice]))
