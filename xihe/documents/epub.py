@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from xihe.data.marks import report
 from xihe.documents.archive import Archive
-from xihe.documents.inline import report
 from xihe.documents.limits import Unreadable
 from xihe.documents.webpage import page_text
 

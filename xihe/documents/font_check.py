@@ -9,8 +9,7 @@ import pypdfium2
 
 from xihe.data.characters import WIDE, width
 from xihe.documents.boxes import Box, Page
-from xihe.documents.formulas import EQUATION
-from xihe.documents.inline import PICTURE
+from xihe.documents.inline import EQUATION, PICTURE
 from xihe.documents.ocr import recognize_line
 
 _SAMPLES = 3  # lines of a font, all of which must differ from their pictures

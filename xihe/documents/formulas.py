@@ -13,8 +13,8 @@ from statistics import median
 from xihe.data.characters import WIDE
 from xihe.documents.boxes import Rule
 from xihe.documents.glyphs import Char
+from xihe.documents.inline import EQUATION
 
-EQUATION = "[equation]"
 _MATH_FONT = re.compile(r"(?i)math|cmmi|cmsy|symbol|[tp]x(?:mi|sy)|mtmi|katex|mjx")
 _VARIABLE_FONT = re.compile(r"(?i)cmmi|[tp]xmi|mtmi|math-?(?:ital|mi)|mjx\w*-?i$")
 _FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|lim|max|min|sup|inf|det|arg|mod|d[a-z]")

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from xihe.data.marks import spell_out
 from xihe.documents.blanks import show_blanks
 from xihe.documents.cells import Cell
-from xihe.documents.inline import spell_out
 from xihe.documents.numbering import numeral
 from xihe.documents.reflow import space_between
 

@@ -1,11 +1,8 @@
-"""Formatting inside a document's lines: symbol fonts, and the marks that spreadsheets share."""
+"""What stands inside a document's lines besides plain text: symbol fonts, pictures and unreadable equations."""
 
 from mammoth.docx.dingbats import dingbats  # type: ignore[import-untyped]
 
-from xihe.data.marks import LOWERED, NOTE, RAISED, STRUCK, report, spell_out, wrap
-
-__all__ = ["LOWERED", "NOTE", "RAISED", "STRUCK", "in_font", "is_symbol_code", "report", "spell_out", "wrap"]
-
+EQUATION = "[equation]"
 PICTURE = "[picture]"
 PICTURES = f"picture(s) among the words, each marked {PICTURE}"  # as the log counts them
 _SYMBOL_FONTS = {font.lower(): font for font, _ in dingbats}

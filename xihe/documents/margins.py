@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from xihe.documents.boxes import Box, Page, Row, flatten, gap_between, rows_of, usual_size
-from xihe.documents.formulas import EQUATION
+from xihe.documents.inline import EQUATION
 
 _MARGIN, _NUMBER_MARGIN = 0.1, 0.2  # of the page's height. LaTeX sets its page numbers far from the edge.
 _DEPTH = 3  # lines at each end of a page that may be margin

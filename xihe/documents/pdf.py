@@ -11,9 +11,8 @@ from pypdf.errors import LimitReachedError
 
 from xihe.documents.boxes import Page
 from xihe.documents.font_check import has_wrong_font
-from xihe.documents.formulas import EQUATION
 from xihe.documents.glyphs import flatten_form
-from xihe.documents.inline import PICTURE, PICTURES
+from xihe.documents.inline import EQUATION, PICTURE, PICTURES
 from xihe.documents.limits import MAX_PIXELS, Unreadable, require_within
 from xihe.documents.ocr import WORKING_PIXELS, note_ocr, recognize
 from xihe.documents.pages import join_pages

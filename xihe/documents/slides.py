@@ -7,11 +7,12 @@ from pathlib import Path
 
 from lxml.etree import _Element
 
+from xihe.data.marks import LOWERED, NOTE, RAISED, STRUCK, report, spell_out, wrap
 from xihe.documents.archive import Archive, attribute, find, name_of
 from xihe.documents.blanks import UNDERLINED, show_blanks
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import office_latex
-from xihe.documents.inline import LOWERED, NOTE, RAISED, STRUCK, in_font, is_symbol_code, report, spell_out, wrap
+from xihe.documents.inline import in_font, is_symbol_code
 from xihe.documents.latex import formula
 from xihe.documents.numbering import bullet, numeral
 

@@ -12,9 +12,9 @@ import pypdfium2
 from xihe.data.characters import WIDE, clean, is_garbled
 from xihe.documents.boxes import RIGHT_TO_LEFT, Box, Page, Rule, runs_leftwards
 from xihe.documents.chunking import SENTENCE_END
-from xihe.documents.formulas import EQUATION, is_variable, signs_of_formulas, with_formulas_marked, with_katex_in_order
+from xihe.documents.formulas import is_variable, signs_of_formulas, with_formulas_marked, with_katex_in_order
 from xihe.documents.glyphs import Char, Frame, Glyph, read_drawings, read_glyphs, read_rules
-from xihe.documents.inline import PICTURE
+from xihe.documents.inline import EQUATION, PICTURE
 from xihe.documents.pictures import with_pictures_marked
 
 _CHINESE = re.compile(f"[{WIDE}]")

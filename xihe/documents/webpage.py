@@ -12,11 +12,12 @@ import webencodings  # type: ignore[import-untyped]
 from bs4.dammit import EncodingDetector
 from lxml import etree
 
+from xihe.data.marks import LOWERED, NOTE, RAISED, STRUCK, report, wrap
 from xihe.documents.blanks import UNDERLINED
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import drawn_latex, mathml_latex
 from xihe.documents.html_blocks import COUNTDOWN, KEEP_SPACES, ItemList, Lines, Table, integer
-from xihe.documents.inline import LOWERED, NOTE, PICTURE, PICTURES, RAISED, STRUCK, in_font, report, wrap
+from xihe.documents.inline import EQUATION, PICTURE, PICTURES, in_font
 from xihe.documents.latex import formula
 from xihe.documents.plain import decoded
 from xihe.documents.stylesheet import Stylesheet, declarations, names_of, points, rise
@@ -186,7 +187,7 @@ class _Page:
                 self._write(self._stand_in(tag, attributes, outer), outer)
             else:
                 if is_tex and outer.write_to and outer.write_to.pieces[-1:] == [self._drawn]:  # MathJax 2 keeps both
-                    self._left_out[_NO_SOURCE] -= outer.write_to.pieces.pop() == "[equation]"
+                    self._left_out[_NO_SOURCE] -= outer.write_to.pieces.pop() == EQUATION
                 self._write(self._whole_element(root), outer if is_tex else context)
             return
         if (lines := context.write_to) is None:
@@ -272,7 +273,7 @@ class _Page:
     def _drawn_formula(self, root: etree._Element, context: _Context) -> None:
         latex = drawn_latex(root)
         self._left_out[_NO_SOURCE] += not latex and context.write_to is not None
-        self._write(text := formula(latex) or "[equation]", context)
+        self._write(text := formula(latex) or EQUATION, context)
         self._drawn = text
 
     def _stand_in(self, tag: str, attributes: Attributes, outer: _Context) -> str:

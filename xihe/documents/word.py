@@ -9,23 +9,12 @@ from pathlib import Path
 from lxml import etree
 from lxml.etree import _Element
 
+from xihe.data.marks import LOWERED, NOTE, RAISED, STRUCK, report, spell_out, wrap
 from xihe.documents.archive import XML_OPTIONS, Archive, attribute, find, name_of, setting
 from xihe.documents.blanks import UNDERLINED, show_blanks
 from xihe.documents.cells import Cell, table_lines
 from xihe.documents.equations import field_latex, office_latex
-from xihe.documents.inline import (
-    LOWERED,
-    NOTE,
-    PICTURE,
-    PICTURES,
-    RAISED,
-    STRUCK,
-    in_font,
-    is_symbol_code,
-    report,
-    spell_out,
-    wrap,
-)
+from xihe.documents.inline import EQUATION, PICTURE, PICTURES, in_font, is_symbol_code
 from xihe.documents.latex import formula
 from xihe.documents.numbering import Numbering
 from xihe.documents.slides import graphic_text
@@ -122,7 +111,7 @@ class _Walker:
                 return graphic_text(node, self._archive, self._part, self.left_out)
             case "OLEObject" if attribute(node, "ProgID").startswith("Equation"):
                 self.left_out["MathType equation(s), each marked [equation]"] += 1
-                return "[equation]"
+                return EQUATION
             case "inline" | "pict" if _is_among_words(node):
                 self.left_out[PICTURES] += 1
                 return PICTURE

@@ -16,7 +16,7 @@ from xihe.model import XiheForCausalLM
 from xihe.objectives.alignment import AlignedBatch
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import ModelOptions, find_role, usual_role
-from xihe.store.weights import weights_fingerprint
+from xihe.store.weights import Fingerprint
 from xihe.training.objective import Loss, Metric
 
 LOGITS_PER_CHUNK = 2**23  # 32 MB: 55 positions of a 150,000-token vocabulary
@@ -54,8 +54,9 @@ class Teacher:
 
     @classmethod
     def of(cls, saved: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Teacher":
-        model, fingerprint = saved.load(dtype=dtype).to(device), weights_fingerprint(saved.weights_path)
-        return cls(model, saved.label, fingerprint, saved.tokenizer(), model.config.max_position_embeddings)
+        fingerprint = Fingerprint()
+        model = saved.load(dtype=dtype, fingerprint=fingerprint).to(device)
+        return cls(model, saved.label, str(fingerprint), saved.tokenizer(), model.config.max_position_embeddings)
 
     def shares_tokens_with(self, student: Tokenizer) -> bool:
         """Whether the teacher can read the student's batches: each id means the same, in a format that it knows."""
