@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -78,7 +78,11 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return to_autocast_dtype(F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype))
+        if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+            y = CpuRMSNorm.apply(x.float(), self.weight.float(), self.eps)  # the same, with a faster backward pass
+        else:
+            y = F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+        return to_autocast_dtype(y.to(x.dtype))
 
 
 def rope_frequencies(config: XiheConfig, device: torch.device | None = None) -> Tensor:
@@ -101,7 +105,7 @@ def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tu
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE: the position's i-th angle turns (a, b) = (x[i], x[i + D/2]) to (a cos - b sin, b cos + a sin)."""
-    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), sin)
 
 
 class Attention(nn.Module):
@@ -156,17 +160,18 @@ class Packing:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
     """q, k and v are [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
-    if mask is None and prefix is None and q.is_cpu and 64 < q.size(2) <= 1024:
-        return blockwise_attention(q, k, v)  # faster than SDPA at these lengths; its memory grows with L x L
     if prefix is not None:
         if mask is None:
             mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
         mask = F.pad(mask, (prefix.size(2), 0), value=True)
-        prefix_k, prefix_v = prefix.to(k.dtype).unsqueeze(1).expand(-1, len(k), -1, -1, -1)
-        k, v = torch.cat([prefix_k, k], dim=2), torch.cat([prefix_v, v], dim=2)
+        k, v = prepend(prefix[0], k), prepend(prefix[1], v)
     if q.is_cuda:
         k, v = repeat_heads(k, q), repeat_heads(v, q)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=not q.is_cuda)
+
+
+def prepend(prefix: Tensor, x: Tensor) -> Tensor:
+    return torch.cat([prefix.to(x.dtype).expand(len(x), -1, -1, -1), x], dim=2)
 
 
 class MLP(nn.Module):
@@ -333,7 +338,7 @@ class XiheForCausalLM(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The forward pass up to the head. Training applies the head inside the loss. `at` is `logits_at`."""
         x = self.embed_tokens(input_ids).to(self.norm.weight.dtype)  # frozen matrices may be in half precision
-        return self.run_layers(x, lengths, cache, at, 0 if cache else shared_opening(input_ids, lengths))
+        return self.run_layers(x, lengths, cache, at, input_ids)
 
     def run_layers(
         self,
@@ -341,11 +346,11 @@ class XiheForCausalLM(nn.Module):
         lengths: Sequence[int] | None = None,
         cache: KVCache | None = None,
         at: Tensor | None = None,
-        shared: int = 0,
+        input_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """From embeddings, through every block and the last norm. Also returns the MoE balance loss.
 
-        The first `shared` tokens of all samples are the same, and may be computed once.
+        With `input_ids`, tokens that several samples begin with may be computed once.
         """
         shape, x = x.shape[:-1], x.flatten(0, -2)
         if lengths is None:
@@ -354,14 +359,16 @@ class XiheForCausalLM(nn.Module):
         packing: Packing
         if cache is not None:
             packing = cache.extend(lengths)
-        elif at is not None and sharing_pays(shared, lengths, self.config):
-            packing = SharedPacking(lengths, shared, x)
-            x, at = x.index_select(0, packing.kept), packing.row_of[at]
         else:
-            if padding := pad_to_multiple(x, tokens, 128):  # one more sample, which is dropped below
-                x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
             flash = self.prefix is None and has_flash_kernel(x, self.config.head_dim)
-            packing = choose_packing(x.device.type, flash)(lengths, x.device)
+            kind, shared = choose_packing(x.device.type, flash, max(lengths)), []
+            needs_every_copy = self.config.dropout or self.config.use_moe  # for its own noise, or its balance loss
+            if kind is BlockPacking and input_ids is not None and at is not None and not needs_every_copy:
+                kept, row_of, lengths, shared = share_openings(input_ids.flatten().tolist(), lengths)
+                x, at = x.index_select(0, kept), row_of[at]
+            if padding := -len(x) % row_multiple(x.device.type, compute_dtype(x)):  # a last sample, dropped below
+                x, lengths = F.pad(x, (0, 0, 0, padding)), [*lengths, padding]
+            packing = BlockPacking(lengths, x.device, shared) if shared else kind(lengths, x.device)
         positions = packing.positions + (0 if self.prefix is None else self.prefix.size(3))
         rope = rope_angles(positions, self.config, x.dtype)
 
@@ -449,9 +456,11 @@ class CachedPacking(Packing):
 # Kernels for particular devices
 
 
-def choose_packing(device: str, flash: bool) -> type[Packing]:
-    """A CPU makes an attention call for each length. A GPU would spend its time launching them, and makes one."""
-    return Packing if device == "cpu" else FlashPacking if flash else PaddedPacking
+def choose_packing(device: str, flash: bool, longest: int) -> type[Packing]:
+    """The plain `Packing` makes an attention call for each length, which only long samples on a CPU repay."""
+    if device == "cpu":
+        return BlockPacking if longest <= 1024 else Packing
+    return FlashPacking if flash else PaddedPacking
 
 
 def has_flash_kernel(x: Tensor, head_dim: int) -> bool:
@@ -482,8 +491,9 @@ class PaddedPacking(Packing):
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         super().__init__(lengths, device)
-        self.shape = (len(lengths), max(lengths))
-        self.slots = self.sample * max(lengths) + self.positions  # [T] each token's place among [B, L]
+        width = max(lengths) + -max(lengths) % row_multiple(device.type)
+        self.shape = (len(lengths), width)
+        self.slots = self.sample * width + self.positions  # [T] each token's place among [B, L]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
         padded = (x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy(0, self.slots, x) for x in (q, k, v))
@@ -496,39 +506,93 @@ def repeat_heads(x: Tensor, q: Tensor) -> Tensor:
     return x.repeat_interleave(q.size(1) // x.size(1), dim=1)
 
 
-def shared_opening(input_ids: Tensor, lengths: Sequence[int] | None) -> int:
-    """How many first tokens all samples have in common. A template's system turn can be half of a short chat."""
-    if not input_ids.is_cpu or not lengths or len(lengths) < 2:
-        return 0
-    starts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
-    openings = input_ids.flatten()[starts[:, None] + torch.arange(max(min(lengths) - 1, 0))]  # [B, L]
-    return int((openings == openings[0]).all(dim=0).cumprod(0).sum())
+class BlockPacking(Packing):
+    """For a CPU: cuts the rows into equal blocks of queries, wherever the samples end, and masks what each may not see.
 
+    A block needs only the keys that its first row sees, and its own. Blocks with about as many keys go together.
+    A sample may continue the first `shared` tokens of the sample before it, and then has rows for the rest alone.
+    """
 
-def sharing_pays(shared: int, lengths: Sequence[int], config: XiheConfig) -> bool:
-    """Dropout and the MoE balance loss need every copy. For long samples, padding would cost more than is saved."""
-    return shared >= 12 and max(lengths) <= 256 and not (config.dropout or config.use_moe)
+    def __init__(self, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = ()) -> None:
+        super().__init__(lengths, device)
+        skipped = torch.tensor([*shared, *[0] * (len(lengths) - len(shared))])  # [B]
+        self.positions = self.positions + skipped[self.sample]
+        last, longest = len(self.sample) - 1, int(self.positions.max()) + 1
+        places = torch.arange(longest)
+        owner = (torch.arange(len(lengths))[:, None] * (skipped[:, None] <= places)).cummax(dim=0).values
+        row_at = (self.sizes.cumsum(0) - self.sizes - skipped)[owner] + places  # [B, L] each position's row
 
-
-class SharedPacking(Packing):
-    """Rows for the samples' common opening once, then for the rest of each. Attention pads those to one length."""
-
-    def __init__(self, lengths: Sequence[int], shared: int, x: Tensor) -> None:
-        super().__init__(lengths, x.device)
-        is_kept = (self.positions >= shared) | (self.sample == 0)
-        self.row_of = torch.where(self.positions < shared, self.positions, is_kept.cumsum(0) - 1)  # [T]
-        kept = is_kept.nonzero()[:, 0]
-        self.kept = F.pad(kept, (0, pad_to_multiple(x, len(kept), 64)))  # each row's token; further rows are unused
-        width = max(lengths) + pad_to_multiple(x, max(lengths), 16)
-        slots = self.sample * width + self.positions  # [T] each token's place among [B, width]
-        self.rows = self.row_of.new_zeros(len(lengths) * width).index_put((slots,), self.row_of)
-        self.slots, self.positions = slots[self.kept], self.positions[self.kept]
+        self.block = block = 32 if longest <= 128 else 64 if longest <= 384 else 128
+        depths, self.order = self.positions[::block].sort(stable=True)  # how many earlier keys each block sees
+        self.counts = (depths / block).round().unique_consecutive(return_counts=True)[1].tolist()  # blocks in a group
+        self.masks, key_rows = [], []
+        for first in (self.order[:, None] * block).split(self.counts):
+            rows, depth = (first + torch.arange(block)).clamp(max=last), self.positions[first]
+            slots = torch.arange(block + 16 * math.ceil(int(depth.max()) / 16))
+            earlier = row_at[self.sample[first], slots.clamp(max=longest - 1)]
+            keys = torch.where(slots < depth, earlier, first + slots - depth)[:, None]  # [blocks, 1, keys] their rows
+            is_in_sample = row_at[self.sample[rows, None], self.positions[keys.clamp(max=last)]] == keys
+            self.masks.append(torch.where(is_in_sample & (keys <= rows[:, :, None]), 0.0, -math.inf).bfloat16())
+            key_rows.append(keys.clamp(max=last).flatten())
+        self.key_rows, self.key_counts = torch.cat(key_rows), list(map(len, key_rows))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
-        q, k, v = (
-            x.index_select(0, self.rows).unflatten(0, (len(self.lengths), -1)).transpose(1, 2) for x in (q, k, v)
+        (tokens, kv_heads, size), padding = k.shape, -len(k) % self.block
+        q = F.pad(q, (0, 0, 0, 0, 0, padding)) if padding else q
+        q = q.reshape(len(self.order), self.block, kv_heads, -1).transpose(1, 2).index_select(0, self.order)
+        ks, vs = (x.index_select(0, self.key_rows).split(self.key_counts) for x in (k * size**-0.5, v))
+        outputs = []
+        for mask, queries, *kv in zip(self.masks, q.split(self.counts), ks, vs, strict=True):
+            k, v = (x.unflatten(0, (len(mask), -1)).transpose(1, 2).contiguous() for x in kv)  # [blocks, kv, keys, D]
+            if prefix is not None:
+                k, v, mask = prepend(prefix[0] * size**-0.5, k), prepend(prefix[1], v), F.pad(mask, (prefix.size(2), 0))
+            scores = queries.view(len(mask), kv_heads, -1, size) @ k.mT  # the heads that share keys go as more queries
+            weights = (scores.unflatten(2, (self.block, -1)) + mask[:, None, :, None]).softmax(dim=-1)
+            outputs.append((weights.flatten(2, 3) @ v).view(queries.shape))
+        y = torch.cat(outputs).transpose(1, 2).index_select(0, self.order.argsort()).view(tokens + padding, -1, size)
+        return y[:tokens] if padding else y
+
+
+def share_openings(ids: list[int], lengths: Sequence[int]) -> tuple[Tensor, Tensor, list[int], list[int]]:
+    """Sort the samples as a dictionary sorts words, and drop the tokens that each has in common with the one before.
+
+    A template's system turn can be half of a short chat, and the two sides of a pair have the same prompt. Returns
+    the tokens that are kept, each token's row among those, and how many tokens each sample keeps and shares.
+    """
+    samples = [
+        (ids[end - length : end], end - length) for length, end in zip(lengths, accumulate(lengths), strict=True)
+    ]
+    kept: list[int] = []
+    row_of, own, shared = [0] * len(ids), [], []
+    before, rows = ids[:0], kept[:0]
+    for tokens, start in sorted(samples):
+        same = next((at for at, token in enumerate(before) if token != tokens[at]), len(before))
+        before, rows = tokens, [*rows[:same], *range(len(kept), len(kept) + len(tokens) - same)]
+        row_of[start : start + len(tokens)] = rows
+        kept += range(start + same, start + len(tokens))
+        own.append(len(tokens) - same)
+        shared.append(same)
+    return torch.tensor(kept), torch.tensor(row_of), own, shared
+
+
+class CpuRMSNorm(torch.autograd.Function):
+    """A CPU has no kernel for RMSNorm's gradient, and autograd takes ten passes. This borrows LayerNorm's kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return F.rms_norm(x, weight.shape, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight), grad = ctx.saved_tensors, grads[0].contiguous()
+        scale = (x.norm(dim=-1, keepdim=True).square() / len(weight) + ctx.eps).rsqrt()
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, ctx.needs_input_grad[1], False]
         )
-        return attention(q, k, v, None, prefix).transpose(1, 2).flatten(0, 1).index_select(0, self.slots)
+        mean = grad.view(-1, len(weight)).mv(weight).view_as(scale) / len(weight)  # which only LayerNorm subtracts
+        return grad_x.add_(mean * scale), grad_weight, None
 
 
 class Linear(nn.Linear):
@@ -577,24 +641,6 @@ def has_grouped_kernel(x: Tensor) -> bool:
     return x.is_cuda and compute_dtype(x) == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
-def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, block: int = 128) -> Tensor:
-    """Causal softmax(q k / sqrt(D)) v for a CPU. Each block of queries meets only the keys up to its own end."""
-    batch, heads, length, size = q.shape
-    if padding := pad_to_multiple(q, length, 32):  # it comes last, so no real token sees it
-        q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
-        return blockwise_attention(q, k, v, block)[:, :, :length]
-    k, v = k.flatten(0, 1), v.flatten(0, 1)  # [B x kv heads, L, D]
-    future = q.new_full((length, length), -math.inf).triu(1)
-    outputs, end = [], 0
-    for queries in q.split(block, dim=2):
-        start, end = end, end + queries.size(2)
-        queries = queries.reshape(len(k), -1, size)  # the heads that share keys lie end to end
-        mask = future[start:end, :end].repeat(batch * heads // len(k), 1)
-        scores = torch.baddbmm(mask, queries, k[:, :end].mT, alpha=size**-0.5)
-        outputs.append((scores.softmax(dim=-1) @ v[:, :end]).view(batch, heads, -1, size))
-    return torch.cat(outputs, dim=2)
-
-
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """A plain copy to a CUDA device would first wait for all the work queued there."""
     return x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
@@ -611,6 +657,6 @@ def to_autocast_dtype(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x))
 
 
-def pad_to_multiple(x: Tensor, rows: int, multiple: int) -> int:
-    """How many rows of zeros to add: none, except in half precision on a CPU, which builds a kernel for each shape."""
-    return -rows % multiple if x.is_cpu and torch.is_autocast_enabled("cpu") else 0
+def row_multiple(device: str, dtype: torch.dtype = torch.float32) -> int:
+    """What to round numbers of rows up to. A Mac keeps a graph for each shape, and a CPU in bf16 builds a kernel."""
+    return 128 if device == "mps" else 16 if device == "cpu" and dtype == torch.bfloat16 else 1

@@ -1,25 +1,34 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.profiler import profile
 
 from tests.support import MOE, random_adapter, random_model
+from xihe.data.batch import Batch, in_batches
 from xihe.model import (
+    BlockPacking,
+    CpuRMSNorm,
     Packing,
     PaddedPacking,
     XiheConfig,
     XiheForCausalLM,
     balance_loss,
-    blockwise_attention,
     choose_packing,
     expert_by_expert,
     grouped_linear,
     linear,
+    row_multiple,
+    share_openings,
 )
 from xihe.store.weights import trained_weights
+from xihe.training.objective import token_losses
 
+CPU = torch.device("cpu")
 both_kinds = pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])
 
 
@@ -106,15 +115,12 @@ def oracle_for(model):
         MOE | {"num_experts_per_topk": 1},
     ],
 )
-@pytest.mark.parametrize("length", [20, 200, 1030], ids=["short", "blockwise attention", "long"])
-def test_logits_and_gradients_equal_transformers(monkeypatch, shape, length):
-    calls = []
-    monkeypatch.setattr("xihe.model.blockwise_attention", lambda *qkv: calls.append(1) or blockwise_attention(*qkv))
+@pytest.mark.parametrize("length", [20, 200, 1030], ids=["short", "several blocks", "long"])
+def test_logits_and_gradients_equal_transformers(shape, length):
     model, ids = random_model(**shape), tokens(3 if length < 1000 else 1, length)
     oracle = oracle_for(model)
     expected, logits = oracle(ids, labels=ids), model(ids).logits
     close(logits, expected.logits)
-    assert bool(calls) == (length == 200)
     expected.loss.backward()
     F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
     gradients = in_their_layout({name: weight.grad for name, weight in model.named_parameters()})
@@ -226,18 +232,25 @@ def test_the_balance_loss_evens_out_a_skewed_router():
     assert busiest_share() < 0.4
 
 
-@pytest.mark.parametrize("length", [1, 127, 128, 300])
-@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (2, 2), (3, 1)])
-def test_attention_in_blocks_is_torchs_causal_attention(length, heads, kv_heads):
+@pytest.mark.parametrize("lengths", [[1], [127, 127], [128, 128], [3, 300, 0, 41, 1], [500, 7, 390], [*range(9, 41)]])
+@pytest.mark.parametrize(("heads", "kv_heads", "prefix"), [(6, 2, 0), (2, 2, 0), (3, 1, 5)])
+def test_attention_in_blocks_is_torchs_causal_attention(lengths, heads, kv_heads, prefix):
     torch.manual_seed(0)
-    qkv = [
-        torch.randn(2, length, count, 8, requires_grad=True).transpose(1, 2) for count in (heads, kv_heads, kv_heads)
-    ]
-    found = blockwise_attention(*qkv)
-    expected = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
-    grad_output = torch.randn_like(expected)
+    inputs = [torch.randn(sum(lengths), count, 8, requires_grad=True) for count in (heads, kv_heads, kv_heads)]
+    inputs.append(torch.randn(2, kv_heads, prefix, 8, requires_grad=True) if prefix else None)
+    found = BlockPacking(lengths, CPU).attend(0, *inputs)
+    expected = Packing([length for length in lengths if length], CPU).attend(0, *inputs)
+    grad_output, inputs = torch.randn_like(expected), inputs[: 3 + bool(prefix)]
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(output, qkv, grad_output) for output in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, grad_output) for output in (found, expected)))
+
+
+@pytest.mark.parametrize("shape", [(5, 12), (3, 4, 8)])
+def test_the_cpus_norm_has_the_gradient_of_finite_differences(shape):
+    torch.manual_seed(0)
+    x, weight = (torch.randn(size, dtype=torch.float64).add(0.5).requires_grad_() for size in (shape, shape[-1]))
+    assert torch.autograd.gradcheck(CpuRMSNorm.apply, (x, weight, 0.1))
+    assert torch.autograd.gradcheck(CpuRMSNorm.apply, (x, weight.detach(), 0.1))
 
 
 @pytest.mark.parametrize("rows", [1, 5, 32])
@@ -258,9 +271,7 @@ def test_padding_to_a_multiple_changes_no_output_and_no_gradient(monkeypatch, ki
         return logits, balance, torch.autograd.grad(loss, list(model.parameters()))
 
     expected = results()
-    monkeypatch.setattr(
-        "xihe.model.pad_to_multiple", lambda _, count, multiple: -count % multiple
-    )  # in fp32, where it is exact
+    monkeypatch.setattr("xihe.model.row_multiple", lambda *_: 128)  # in fp32, where it is exact
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
 
 
@@ -278,22 +289,81 @@ def test_a_shared_opening_is_computed_once_with_the_same_logits_and_gradients(mo
         return logits, torch.autograd.grad(logits.sin().mean(), list(trained_weights(model).values()))
 
     once = compute()
-    monkeypatch.setattr("xihe.model.sharing_pays", lambda *_: False)
+    monkeypatch.setattr("xihe.model.choose_packing", lambda *_: Packing)
     close(once, compute())
     assert rows[1] - rows[0] == (14 + 16 * (method == "prompt")) * (len(lengths) - 1)
 
 
+@given(st.lists(st.lists(st.sampled_from([[1], [2], [3] * 30]), min_size=1, max_size=8), min_size=1, max_size=7))
+def test_samples_that_begin_alike_get_the_logits_that_each_has_alone(pieces):
+    model, samples = random_model(), [[token for piece in sample for token in piece] for sample in pieces]
+    ids, lengths = torch.tensor([token for sample in samples for token in sample]), list(map(len, samples))
+    with torch.no_grad():
+        together = model(ids, lengths, logits_at=torch.arange(len(ids))).logits
+        close(together, torch.cat([model(torch.tensor(sample)).logits for sample in samples]))
+    openings = {tuple(sample[: end + 1]) for sample in samples for end in range(len(sample))}
+    assert len(share_openings(ids.tolist(), lengths)[0]) == len(openings)
+
+
 @pytest.mark.parametrize(
-    ("device", "flash", "expected"),
+    ("device", "flash", "longest", "expected"),
     [
-        ("cpu", False, "Packing"),
-        ("cuda", True, "FlashPacking"),
-        ("cuda", False, "PaddedPacking"),
-        ("mps", False, "PaddedPacking"),
+        ("cpu", False, 1024, "BlockPacking"),
+        ("cpu", False, 1025, "Packing"),
+        ("cuda", True, 30, "FlashPacking"),
+        ("cuda", False, 4096, "PaddedPacking"),
+        ("mps", False, 30, "PaddedPacking"),
     ],
 )
-def test_each_device_has_its_attention(device, flash, expected):
-    assert choose_packing(device, flash).__name__ == expected
+def test_each_device_has_its_attention(device, flash, longest, expected):
+    assert choose_packing(device, flash, longest).__name__ == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "expected"),
+    [
+        ("cpu", torch.float32, 1),
+        ("cpu", torch.bfloat16, 16),
+        ("cuda", torch.bfloat16, 1),
+        ("mps", torch.float32, 128),
+        ("mps", torch.bfloat16, 128),
+    ],
+)
+def test_each_device_rounds_its_shapes_as_it_needs(device, dtype, expected):
+    assert row_multiple(device, dtype) == expected
+
+
+def test_a_macs_path_gives_the_same_losses_and_gradients_from_a_few_shapes(monkeypatch):
+    model, rng = random_model().train(), np.random.default_rng(0)
+    samples = [(rng.integers(96, size=size), np.arange(size) > size // 2) for size in rng.integers(9, 60, size=320)]
+    batches = [Batch.pack(eight) for eight in in_batches(samples, 8)]
+
+    def results():
+        with profile(record_shapes=True) as profiler:
+            losses = [token_losses(model, batch)[0] for batch in batches]
+            gradients = torch.autograd.grad(torch.cat(losses).mean(), list(model.parameters()))
+        heavy = [
+            event for event in profiler.events() if event.name in ("aten::mm", "aten::scaled_dot_product_attention")
+        ]
+        return (losses, gradients), len({str(event.input_shapes) for event in heavy})
+
+    monkeypatch.setattr("xihe.model.choose_packing", lambda *_: PaddedPacking)
+    expected, many = results()
+    for module in ("xihe.model", "xihe.training.objective"):
+        monkeypatch.setattr(f"{module}.row_multiple", lambda *_: row_multiple("mps"))
+    found, few = results()
+    close(found, expected)
+    assert few < 40 and many > 300
+
+
+def test_a_cpu_makes_no_more_operations_for_more_samples_and_lengths():
+    model, counts = random_model().train(), []
+    for lengths in ([40, 40, 40, 9], [*range(9, 41)] * 3):
+        ids = tokens(sum(lengths))
+        with profile() as profiler:
+            torch.autograd.grad(model(ids, lengths, logits_at=torch.arange(9)).logits.sum(), model.parameters())
+        counts.append(sum(event.name in ("aten::mm", "aten::bmm", "aten::softmax") for event in profiler.events()))
+    assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])

@@ -5,7 +5,7 @@ from torch import nn
 
 from tests.support import MOE, random_adapter, random_model
 from xihe.adapters.projections import project
-from xihe.adapters.qlora import SCALE_LEVELS, NF4Projection, QLoRA
+from xihe.adapters.qlora import NF4Projection, QLoRA, scale_levels
 from xihe.model import GroupedLinear, XiheConfig, XiheForCausalLM
 from xihe.training.compiler import parts_to_compile
 
@@ -16,7 +16,7 @@ def test_codes_and_scales_are_those_of_bitsandbytes(shape):
     ours = NF4Projection(weight)
     codes, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
     assert torch.equal(ours.codes.flatten()[: codes.numel()], codes.flatten())
-    torch.testing.assert_close(SCALE_LEVELS, state.state2.code)
+    torch.testing.assert_close(scale_levels(), state.state2.code)
     torch.testing.assert_close(ours.scale_scales.flatten(), state.state2.absmax)
     # Its CPU kernel finds the 8-bit codes in a coarse table, so one that is nearly a tie may fall the other way.
     distance = (ours.scale_codes.flatten()[: len(state.absmax)].int() - state.absmax.int()).abs()

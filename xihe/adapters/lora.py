@@ -28,7 +28,10 @@ class LoRAProjection(AdaptedProjection):
     def forward(self, x: Tensor, *ends: Tensor) -> Tensor:
         a: Tensor = self.A
         b: Tensor = self.B * self.scale
-        if ends and (extra := -b.size(-1) % 8):  # grouped_mm needs sizes in multiples of 8; zeros change nothing
+        if not ends:  # the second product adds itself to the base's output
+            y = self.base(x)
+            return y.addmm_(project(self.dropout(x), a), b.to(y.dtype).T)
+        if extra := -b.size(-1) % 8:  # grouped_mm needs sizes in multiples of 8; zeros change nothing
             a, b = F.pad(a, (0, 0, 0, extra)), F.pad(b, (0, extra))
         return self.base(x, *ends) + project(project(self.dropout(x), a, *ends), b, *ends)
 

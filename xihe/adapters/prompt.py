@@ -33,7 +33,7 @@ class Prompted(XiheForCausalLM):
         lengths: Sequence[int] | None = None,
         cache: KVCache | None = None,
         at: Tensor | None = None,
-        shared: int = 0,
+        input_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         shape, x = x.shape[:-1], x.flatten(0, -2)
         lengths = lengths or [shape[-1]] * (len(x) // shape[-1])
@@ -45,11 +45,12 @@ class Prompted(XiheForCausalLM):
 
         # Each real token moves right by all the virtual ones before it.
         moved_to = torch.arange(len(x)) + torch.tensor(added).cumsum(0).repeat_interleave(torch.tensor(lengths))
+        if input_ids is not None and input_ids.is_cpu:  # the virtual tokens are the same in every sample
+            input_ids = torch.full((len(x) + sum(added),), -1).index_copy(0, moved_to, input_ids.flatten().long())
         moved_to, prompt, samples = to_device(moved_to, x.device), self.prompt(), x.split(list(lengths))
         x = torch.cat([part for extra, sample in zip(added, samples, strict=True) for part in (prompt[:extra], sample)])
         lengths = [extra + length for extra, length in zip(added, lengths, strict=True)]
-        shared += len(prompt) if shared else 0
-        hidden, balance = super().run_layers(x, lengths, cache, moved_to if at is None else moved_to[at], shared)
+        hidden, balance = super().run_layers(x, lengths, cache, moved_to if at is None else moved_to[at], input_ids)
         return hidden.unflatten(0, shape) if at is None else hidden, balance
 
 

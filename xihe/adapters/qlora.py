@@ -21,17 +21,18 @@ WEIGHT_BLOCK, SCALE_BLOCK = 64, 256
 _AT_ONCE = 1 << 18  # weights. A whole matrix at once would take several fp32 copies of it
 
 # NF4: quantiles of a normal distribution, scaled to [-1, 1], with an exact zero. From the paper's appendix.
-NF4_LEVELS = torch.tensor(
-    [
-        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
-        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
-        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
-        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
-    ]
+NF4_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
-# A tiny float for the scales: seven decades, the smallest with one level and each next with twice as many.
-_MAGNITUDES = torch.cat([10.0 ** (e - 6) * (0.1 + 0.9 * (torch.arange(2**e) + 0.5) / 2**e) for e in range(7)])
-SCALE_LEVELS = torch.cat([-_MAGNITUDES.flip(0), torch.zeros(1), _MAGNITUDES, torch.ones(1)])
+
+
+def scale_levels() -> Tensor:
+    """A tiny float for the scales: seven decades, the smallest with one level and each next with twice as many."""
+    magnitudes = torch.cat([10.0 ** (e - 6) * (0.1 + 0.9 * (torch.arange(2**e) + 0.5) / 2**e) for e in range(7)])
+    return torch.cat([-magnitudes.flip(0), torch.zeros(1), magnitudes, torch.ones(1)])
 
 
 def quantize(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
@@ -52,14 +53,14 @@ class NF4Projection(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.shape, self.bias = weight.shape, bias
-        parts = [quantize(part.float(), NF4_LEVELS, WEIGHT_BLOCK) for part in weight.flatten().split(_AT_ONCE)]
+        levels, self.scale_levels = torch.tensor(NF4_LEVELS), _frozen(scale_levels())
+        parts = [quantize(part.float(), levels, WEIGHT_BLOCK) for part in weight.flatten().split(_AT_ONCE)]
         codes, scales = (torch.cat(columns) for columns in zip(*parts, strict=True))
         mean = scales.double().mean().float()  # the scales are all positive; centred, they use both signs
-        scale_codes, scale_scales = quantize(scales - mean, SCALE_LEVELS, SCALE_BLOCK)
+        scale_codes, scale_scales = quantize(scales - mean, self.scale_levels, SCALE_BLOCK)
         self.codes = _frozen(codes[:, 0::2] << 4 | codes[:, 1::2])  # [blocks, 32]
         self.scale_codes, self.scale_scales, self.mean = _frozen(scale_codes), _frozen(scale_scales), _frozen(mean)
-        self.pair_levels = _frozen(torch.cartesian_prod(NF4_LEVELS, NF4_LEVELS))  # [256, 2] what each byte stands for
-        self.scale_levels = _frozen(SCALE_LEVELS.clone())
+        self.pair_levels = _frozen(torch.cartesian_prod(levels, levels))  # [256, 2] what each byte stands for
 
     @property
     def weight(self) -> Tensor:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from xihe.base.console import command_flags, log
@@ -22,13 +23,19 @@ _PACKAGE_OF = {"bs4": "beautifulsoup4", "cv2": "opencv-python-headless", "PIL": 
 def keep_freed_memory() -> None:
     """Each update frees its arrays and the next asks for the same again. Tell glibc to keep that memory meanwhile.
 
-    Otherwise it goes back to the system, and returns as fresh pages, each to be faulted in and zeroed.
+    Otherwise it goes back to the system, and returns as fresh pages, each to be faulted in and zeroed. Part of this
+    takes effect only if torch has not yet made a tensor.
     """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # bf16 kernels: 0.6 MB for each shape
+        os.environ.setdefault(name, "128")
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4  # from malloc.h
+        m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
         libc.mallopt(m_mmap_max, 0)  # take large arrays from the heap too
+        libc.mallopt(m_mxfast, 0)  # small free blocks merge with their neighbours, and do not divide the heap
+        if Path("/sys/kernel/mm/transparent_hugepage").exists():  # without them, torch would warn
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large arrays get huge pages
 
 
 def _use_utf8() -> None:

@@ -11,6 +11,7 @@ from xihe.base.devices import autocast, choose_device, choose_dtype, device_of
 from xihe.base.interrupts import StopRequest
 from xihe.model import XiheForCausalLM
 from xihe.training.compiler import compile_if_worthwhile, warm_up_compiler
+from xihe.training.contention import adapt_to_contention
 from xihe.training.objective import Objective, StepStats
 from xihe.training.optim import Optimizer
 from xihe.training.optimizer_state import restore_optimizer, store_optimizer
@@ -100,7 +101,7 @@ def fit(
                 with autocast(device, dtype):
                     run.log_start(source.validate(model, objective))
             run.watch_for_divergence(model, objective, dtype, first_loss)
-            for update in source.updates(first_step=run.step + 1):
+            for update in adapt_to_contention(source.updates(first_step=run.step + 1)):
                 if stats := train_step(model, update, objective, optimizer, plan, stop):  # None if interrupted
                     run.advance(stats)
                     if run.validation_is_due():

@@ -12,7 +12,7 @@ from xihe.base.console import progress_bar
 from xihe.base.devices import device_of
 from xihe.data.batch import Batch
 from xihe.dataset import Dataset, Pairs
-from xihe.model import XiheForCausalLM
+from xihe.model import XiheForCausalLM, row_multiple
 from xihe.training.parallel import ALONE, Ranks
 
 
@@ -43,15 +43,20 @@ def token_losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]
     if not isinstance(model, XiheForCausalLM):  # a transformers model may do more to its logits than apply the head
         logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
         return F.cross_entropy(logits.float(), batch.targets, reduction="none"), balance
-    hidden, balance = model.hidden_states(batch.input_ids, batch.lengths, at=batch.target_at)
-    weight = model.head_weight.to(hidden.dtype)
-    return _ChunkedCrossEntropy.apply(hidden, weight, batch.targets, torch.is_grad_enabled()), balance
+    at, targets = batch.target_at, batch.targets
+    if padding := -len(at) % row_multiple(at.device.type):
+        at, targets = F.pad(at, (0, padding)), F.pad(targets, (0, padding))
+    hidden, balance = model.hidden_states(batch.input_ids, batch.lengths, at=at)
+    losses = _ChunkedCrossEntropy.apply(hidden, model.head_weight, targets, torch.is_grad_enabled())
+    return losses[: len(batch.targets)], balance
 
 
 # Logits at a time. On a CPU a chunk should stay in the cache; a GPU wants few, large kernels.
 _CHUNK = {"cpu": 2**21}
 _LARGE_CHUNK = 2**27
-_MIN_ROWS = 256  # each chunk reads the whole head, which for a large vocabulary costs more than the cache saves
+_MIN_ROWS = (
+    256  # in one matmul: each reads the whole head, which for a large vocabulary costs more than the cache saves
+)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -63,15 +68,18 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_grad: bool) -> Tensor:
-        rows = max(_MIN_ROWS, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
-        losses, grad_logits = [], []
-        for chunk, target in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
-            logits = chunk @ weight.T
-            log_probs = logits.log_softmax(dim=1, dtype=torch.float32).gather(1, target)
-            losses.append(-log_probs[:, 0])
-            if needs_grad:  # p - 1 is taken in fp32, since for a confident prediction it would round to zero
-                probs = logits.softmax(dim=1, dtype=logits.dtype)
-                grad_logits.append(probs.scatter_(1, target, log_probs.expm1().to(logits.dtype)))
+        few = max(1, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
+        rows = max(few, _MIN_ROWS)
+        weight, losses, grad_logits = weight.to(hidden.dtype), [], []
+        for chunk, chunk_targets in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
+            chunk_logits = chunk @ weight.T
+            for logits, target in zip(chunk_logits.split(few), chunk_targets.split(few), strict=True):
+                log_probs = logits.log_softmax(dim=1, dtype=torch.float32).gather(1, target)
+                losses.append(-log_probs[:, 0])
+                if needs_grad:  # p - 1 is taken in fp32, since for a confident prediction it would round to zero
+                    torch.softmax(logits, dim=1, out=logits).scatter_(1, target, log_probs.expm1().to(logits.dtype))
+            if needs_grad:
+                grad_logits.append(chunk_logits)  # overwritten above
         ctx.save_for_backward(hidden, weight, *grad_logits)
         ctx.rows = rows
         return torch.cat(losses)
@@ -83,9 +91,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         grad_hidden = torch.cat([grad @ weight for grad in grad_logits]) * scale
         if not ctx.needs_input_grad[1]:
             return grad_hidden, None, None, None
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        for grad, chunk in zip(grad_logits, (hidden * scale).to(hidden.dtype).split(ctx.rows), strict=True):
-            grad_weight += grad.T @ chunk
+        chunks = (hidden * scale).to(hidden.dtype).split(ctx.rows)
+        parts = (grad.T @ chunk for grad, chunk in zip(grad_logits, chunks, strict=True))
+        grad_weight = next(parts).float()
+        for part in parts:
+            grad_weight += part
         return grad_hidden, grad_weight, None, None
 
 

@@ -1,0 +1,53 @@
+"""Keeping up speed on a CPU that other programs use too.
+
+Between operations, torch's threads spin while they wait for each other, which is fastest on an idle machine. On a busy
+one they spin away the time that the thread they wait for needs. Fewer threads would round sums differently, so that a
+run would depend on what else is running. Instead the same threads are made to sleep while they wait.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+_INTERVAL = 0.5  # seconds between looks
+_CROWDED, _FREE = 0.2, 0.1  # of the time, the share for which a thread was ready to run but had no core
+
+
+def seconds_without_a_core() -> float:
+    """Summed over this process's threads. Only Linux says, so elsewhere it is 0."""
+    total = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has just ended
+            total += int(path.read_text(encoding="ascii").split()[1])
+    return total / 1e9
+
+
+def threads_that_sleep() -> ThreadPoolExecutor:
+    """GNU OpenMP cannot be told to stop spinning, but does so while it has more threads than there are cores.
+
+    It keeps a team for each thread that has used it. So this thread's idle team is the switch, until it is shut down.
+    """
+    spare = ThreadPoolExecutor(1)
+    spare.submit(torch.ones, 2**17).result()  # large enough to be split among threads
+    return spare
+
+
+def adapt_to_contention(updates: Iterable[T]) -> Iterator[T]:
+    """The same updates. Between them, it looks whether this process has had to wait for a core."""
+    is_crowded, looked, waited = False, time.perf_counter(), seconds_without_a_core()
+    with ExitStack() as sleeping:
+        for update in updates:
+            yield update
+            if (elapsed := time.perf_counter() - looked) > _INTERVAL:
+                before, looked, waited = waited, looked + elapsed, seconds_without_a_core()
+                was_crowded, is_crowded = is_crowded, (waited - before) / elapsed > (_FREE if is_crowded else _CROWDED)
+                if not is_crowded:
+                    sleeping.close()
+                elif not was_crowded:
+                    sleeping.enter_context(threads_that_sleep())
