@@ -361,7 +361,7 @@ class XiheForCausalLM(nn.Module):
             packing = cache.extend(lengths)
         else:
             flash = self.prefix is None and has_flash_kernel(x, self.config.head_dim)
-            kind, shared = choose_packing(x.device.type, flash, max(lengths)), []
+            kind, shared = choose_packing(x.device.type, flash, max(lengths)), list[int]()
             needs_every_copy = self.config.dropout or self.config.use_moe  # for its own noise, or its balance loss
             if kind is BlockPacking and input_ids is not None and at is not None and not needs_every_copy:
                 kept, row_of, lengths, shared = share_openings(input_ids.flatten().tolist(), lengths)

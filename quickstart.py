@@ -2,7 +2,6 @@
 
 import math
 import random
-import shlex
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ import xihe
 from xihe import ROOT
 from xihe.api import Conversation, CutOffWarning, Model
 from xihe.base.cli import run
-from xihe.base.console import log, printable
+from xihe.base.console import log, printable, quoted
 from xihe.base.devices import DEVICE_HELP, choose_device
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint, fingerprint, read_json, write_json, write_jsonl
@@ -195,9 +194,9 @@ def suggest(checkpoint: Checkpoint, prompt: str) -> None:
     start = (
         f"{python.relative_to(ROOT) if python.is_relative_to(ROOT) else 'python'} {{}}.py" if from_clone else "xihe {}"
     )
-    model = f"--save_dir {shlex.quote(str(checkpoint.save_dir))} --role {checkpoint.role}"
+    model = f"--save_dir {quoted(checkpoint.save_dir)} --role {checkpoint.role}"
     print("\nTry next:")
-    print(f"  {start.format('chat')} {model} --prompt {shlex.quote(prompt)}")
+    print(f"  {start.format('chat')} {model} --prompt {quoted(prompt)}")
     print(f"  {start.format('chat')} {model}")
     print(f"  {start.format('check_data')} YOUR_FILE.jsonl --show 2")
     print(f"  {start.format('quickstart')} --data_path YOUR_FILE.jsonl")

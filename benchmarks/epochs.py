@@ -21,10 +21,8 @@ def _training_seconds(runner: Runner) -> float:
 def _compare(work: str, commands: dict[str, list[str]], setting: Setting, folder: Path) -> list[Figure]:
     store_random_model(XiheConfig(**SHAPES["4.6M"]), folder)
     runs: dict[str, list[Runner]] = {who: [] for who in commands}
-    # One peer at a time, since each may take many GB. An empty cache, or Xihe would reuse DPO's reference scores.
-    for number, peer in enumerate([who for who in commands if who != OURS] * setting.repeats):
-        pair = {who: commands[who] for who in (OURS, peer)}
-        for who, runner in in_turns(pair, XIHE_CACHE_DIR=str(folder / f"cache-{number}")).items():
+    for number in range(setting.repeats):  # with an empty cache, or Xihe would reuse DPO's reference scores
+        for who, runner in in_turns(commands, XIHE_CACHE_DIR=str(folder / f"cache-{number}")).items():
             runs[who].append(runner)
     seconds = {who: [_training_seconds(runner) for runner in runs[who]] for who in runs}
     memory = {who: [runner.peak_bytes / 1e6 for runner in runs[who]] for who in runs}
@@ -37,14 +35,12 @@ def sft(setting: Setting, folder: Path) -> list[Figure]:
     flags = FLAGS | {"data_path": setting.chats, "save_dir": folder}
     commands = {
         OURS: setting.ours("full_sft", **flags),
-        "trl": setting.peer("full_sft", **flags),
-        "trl, padded to 512": setting.peer("full_sft", **flags, pad_to_max=True),
-        "trl, grouped by length": setting.peer("full_sft", **flags, group_by_length=True),
+        "trl": setting.peer("full_sft", **flags, attention=setting.attention),
     }
     return _compare("SFT epoch", commands, setting, folder)
 
 
 def dpo(setting: Setting, folder: Path) -> list[Figure]:
     flags = FLAGS | {"data_path": setting.pairs, "save_dir": folder, "epochs": 3}
-    commands = {OURS: setting.ours("dpo", **flags), "trl": setting.peer("dpo", **flags)}
+    commands = {OURS: setting.ours("dpo", **flags), "trl": setting.peer("dpo", **flags, attention=setting.attention)}
     return _compare("Three DPO epochs", commands, setting, folder)

@@ -14,9 +14,17 @@ from xihe.base.flags import Flags, option
 @dataclass(kw_only=True)
 class Setting(Flags):
     only: str | None = option(None, "comparisons to run, with commas (default: all that have their data)")
-    text: list[str] | None = option(None, "documents, for time_to_loss")
+    text: list[str] | None = option(None, "documents, for time_to_loss and memory")
     chats: list[str] | None = option(None, "chats, for sft")
     pairs: list[str] | None = option(None, "preference pairs, for dpo")
+    table: Path | None = option(None, "a file of short chats, for the tune comparisons")
+    question_fields: str = option("", "that file's columns with the question, if it has names of its own")
+    answer_field: str = option("", "its column with the answer")
+    model_path: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "the model that they tune")
+    updates: int = option(48, "in their epoch, of 32 chats each", at_least=2)
+    attention: Literal["sdpa", "eager"] = option("sdpa", "the peer's, in the tune, sft and dpo comparisons")
+    baseline: Path | None = option(None, "another checkout of Xihe, to add to the tune and busy comparisons")
+    long_steps: int = option(1000, "updates of the memory comparison", at_least=1)
     device: str = option("auto", DEVICE_HELP)
     dtype: DType = option("auto", "training precision of both sides")
     compile: Literal["on", "off"] = option("off", "torch.compile on both sides of the step and chats comparisons")
@@ -26,6 +34,7 @@ class Setting(Flags):
     samples: int = option(12, "timed turns of each step, decode and start comparison", at_least=1)
     repeats: int = option(3, "whole runs of sft and dpo, and timed epochs of the chats comparisons", at_least=1)
     peer_steps: int = option(1000, "updates of the peer in time_to_loss", at_least=10)
+    peer_rates: str = option("1e-3,2e-3,4e-3", "the learning rates that it tries there")
     peak_tflops: float | None = option(
         None, "the card's rated speed, to show utilisation; an H100 SXM has 989", above=0
     )
@@ -44,7 +53,8 @@ class Setting(Flags):
         settings = {"device": self.device, "dtype": str(self.precision()).removeprefix("torch.")} | settings
         words = []
         for name, value in settings.items():
-            words += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [str(value)])]
+            if value is not False:
+                words += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [str(value)])]
         return words
 
     def ours(self, script: str, **settings: Any) -> list[str]:

@@ -22,6 +22,7 @@ def _shape(hidden: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any
 
 SHAPES = {
     "tiny": _shape(64, 2, 2, 1),
+    "1.2M": _shape(128, 2, 2, 2),
     "4.6M": _shape(256, 4, 4, 2),
     "106M": _shape(768, 16, 12, 4),
     "147M-MoE": _shape(512, 8, 8, 2) | {"use_moe": True},

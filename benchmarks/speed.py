@@ -1,7 +1,7 @@
 """Xihe against transformers and trl, on the same shapes, tokens, precision and threads. Leave the machine idle.
 
-The comparisons are step, step_106m, step_moe, chats, chats_lora, chats_qlora, sft, dpo, decode, start and
-time_to_loss. docs/performance.md has the method.
+The comparisons are step, step_106m, step_moe, chats, chats_lora, chats_qlora, sft, dpo, tune_lora, tune_full,
+tune_lora_system, tune_full_system, memory, busy, decode, start and time_to_loss. docs/performance.md has the method.
 """
 
 import json
@@ -18,7 +18,9 @@ from benchmarks.chats import fine_tune
 from benchmarks.decoding import decode
 from benchmarks.epochs import dpo, sft
 from benchmarks.figures import HEADER, Figure
+from benchmarks.pretrained import tune
 from benchmarks.setting import Setting
+from benchmarks.steadiness import busy, memory
 from benchmarks.steps import start, step
 from benchmarks.time_to_loss import time_to_loss
 from xihe.base.cli import run
@@ -40,11 +42,19 @@ COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "chats_qlora": partial(fine_tune, "qlora_sft", "Qwen3-0.6B"),
     "sft": sft,
     "dpo": dpo,
+    "tune_lora": partial(tune, "lora_sft", False),
+    "tune_full": partial(tune, "full_sft", False),
+    "tune_lora_system": partial(tune, "lora_sft", True),
+    "tune_full_system": partial(tune, "full_sft", True),
+    "memory": memory,
+    "busy": busy,
     "decode": decode,
     "start": start,
     "time_to_loss": time_to_loss,
 }
-DATA: dict[str, tuple[str, Kind]] = {
+DATA: dict[str, tuple[str, Kind | None]] = {  # None: the comparison reads the file itself
+    **{name: ("table", None) for name in COMPARISONS if name.startswith("tune")},
+    "memory": ("text", "text"),
     "sft": ("chats", "chat"),
     "dpo": ("pairs", "pair"),
     "time_to_loss": ("text", "text"),
@@ -60,8 +70,8 @@ def chosen(setting: Setting) -> list[str]:
             raise UserError(f"there is no comparison {name!r}. Choose among {','.join(COMPARISONS)}")
         if name in without_data:
             raise UserError(f"{name} needs data. Give --{DATA[name][0]}")
-        if name in DATA:  # so that a bad file is found now, and no timed run has to tokenize
-            flag, kind = DATA[name]
+        flag, kind = DATA.get(name, ("", None))
+        if kind:  # so that a bad file is found now, and no timed run has to tokenize
             load_data(getattr(setting, flag), Tokenizer.load(), PAIR_LENGTH if kind == "pair" else 512, kind)
     for name in [] if setting.only else without_data:
         log(f"Leaving out {name}, which needs --{DATA[name][0]}")
@@ -72,7 +82,7 @@ def main(setting: Setting) -> None:
     if os.name != "posix":
         raise UserError("the sides take turns through SIGSTOP, which Windows lacks. Use WSL")
     names = chosen(setting)
-    for library in ["accelerate", *["trl"] * bool({"sft", "dpo"} & set(names))]:
+    for library in ["accelerate", *["trl"] * any(name.startswith(("sft", "dpo", "tune")) for name in names)]:
         if not find_spec(library):
             raise ModuleNotFoundError(name=library)
     machine = {"device": device_name(choose_device(setting.device)), "training precision": str(setting.precision())[6:]}

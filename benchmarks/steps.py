@@ -33,8 +33,6 @@ def step(shape: str, setting: Setting, folder: Path) -> list[Figure]:
     rate = matmul_rate(device, setting.precision())
     commands = {OURS: setting.ours("pretrain", **flags, optimizer="adamw")}
     commands["transformers"] = setting.peer("pretrain", **flags)
-    if shape == "4.6M" and device.type == "cpu":  # to show how much of the gain is the allocator's
-        commands["transformers, with Xihe's allocator"] = setting.peer("pretrain", **flags, keep_freed_memory=True)
     runners = in_turns(commands)
     rate = max(rate, matmul_rate(device, setting.precision()))
     figure = Figure(f"Step, {shape}", "tokens/s", {}, details={"matmul_flops": rate})

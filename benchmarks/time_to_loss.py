@@ -1,6 +1,6 @@
 """How long pretrain.py, at its default flags, takes to reach the validation loss at which transformers ends.
 
-The peer gets the best of three rates. A schedule is made for a run's length, so Xihe makes whole runs, of lengths that
+The peer gets the best of --peer_rates. A schedule is made for a run's length, so Xihe makes whole runs, of lengths that
 are tenths of the peer's, and the shortest that reaches the loss counts. Times are from the start of the process.
 """
 
@@ -17,7 +17,6 @@ from benchmarks.turns import in_turns
 from xihe.base.console import log
 from xihe.base.files import atomic_write
 
-RATES = (1e-3, 2e-3, 4e-3)
 SEEDS = (42, 43)
 
 
@@ -72,10 +71,11 @@ def time_to_loss(setting: Setting, folder: Path) -> list[Figure]:
         command = setting.peer("pretrain", **flags, max_steps=setting.peer_steps, seed=seed, learning_rate=rate)
         return _train(f"transformers, seed {seed}, rate {rate}", command)
 
-    sweep = {rate: peer(SEEDS[0], rate) for rate in RATES}
-    best = min(RATES, key=lambda rate: sweep[rate].val_loss)
+    rates = sorted(map(float, setting.peer_rates.split(",")))
+    sweep = {rate: peer(SEEDS[0], rate) for rate in rates}
+    best = min(rates, key=lambda rate: sweep[rate].val_loss)
     runs: dict[str, list[Run]] = {OURS: [], "transformers": []}
-    tenths, tried = 5, {}
+    tenths, tried = 3, {}
     for seed in SEEDS:
         theirs = sweep[best] if seed == SEEDS[0] else peer(seed, best)
         ours, tried[seed] = _shortest_run(setting, flags | {"seed": seed}, theirs.val_loss, tenths)
@@ -86,7 +86,7 @@ def time_to_loss(setting: Setting, folder: Path) -> list[Figure]:
     plot(runs, setting.output_path / "time-to-loss.png")
 
     notes = {who: ", ".join(f"{run.val_loss:.3f} in {run.steps} updates" for run in runs[who]) for who in runs}
-    notes["transformers"] += f", at rate {best}" + ", the edge of those tried" * (best != RATES[1])
+    notes["transformers"] += f", at rate {best}" + ", the edge of those tried" * (best not in rates[1:-1])
     seconds = {who: [run.seconds for run in runs[who]] for who in runs}
     if len(runs[OURS]) < len(SEEDS):  # a median of the lucky seeds would flatter
         seconds[OURS], notes[OURS] = [], "not every seed reached the loss in as many updates as the peer's"

@@ -20,8 +20,9 @@ def choose_backend(device: Device, tf32: bool = True) -> ModuleType:
     os.environ["CUPY_TF32"] = "1" if tf32 else "0"  # CuPy reads it once, at its first matrix multiplication
     try:
         cupy = importlib.import_module("cupy")
-        cupy.zeros(1)  # fails without a GPU and its driver
-    except (ImportError, RuntimeError) as error:
+        ones = cupy.ones((2, 2), dtype="float32")
+        float((ones @ ones).sum())  # needs the driver, the compiler and cuBLAS, where an allocation needs the first
+    except Exception as error:  # each of those fails with an error of its own
         if device == "cuda":
             raise UserError(
                 f"--device cuda needs an NVIDIA GPU and CuPy ({error}).\n"

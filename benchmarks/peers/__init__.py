@@ -1,4 +1,4 @@
-"""The same jobs done with transformers and trl. Each takes the flags of our own script, and logs as it does."""
+"""The same jobs done with transformers and trl. Each takes our script's flags and allocator, and logs as it does."""
 
 import os
 

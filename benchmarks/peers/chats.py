@@ -1,18 +1,16 @@
 """Fine-tune with transformers' Trainer, and peft for LoRA, on our tokens and targets in batches grouped by length."""
 
-import sys
 from dataclasses import dataclass
 
 import torch
 import transformers
 
 import full_sft
-from benchmarks.peers.models import stock_tokenizer, stock_with_weights
+from benchmarks.peers.models import stock_tokenizer, stock_with_weights, with_lora
 from benchmarks.peers.trainer import arguments, labelled_rows, train
-from xihe.adapters.lora import LoRA
-from xihe.base.cli import keep_freed_memory
+from xihe.base.cli import run
 from xihe.base.devices import choose_device, choose_dtype
-from xihe.base.flags import option, parse
+from xihe.base.flags import option
 from xihe.training.stage import find_start
 
 
@@ -25,11 +23,7 @@ def main(options: Options) -> None:
     source, options = find_start(options)
     model = stock_with_weights(source, use_cache=False)
     if options.lora:
-        import peft
-
-        ours = LoRA()
-        config = peft.LoraConfig(r=ours.lora_rank, lora_alpha=ours.lora_alpha, target_modules=ours.targets)
-        model = peft.get_peft_model(model.to(choose_dtype(options.dtype, choose_device(options.device))), config)
+        model = with_lora(model, choose_dtype(options.dtype, choose_device(options.device)))
     args = arguments(transformers.TrainingArguments, options, train_sampling_strategy="group_by_length")
     torch.backends.cuda.enable_cudnn_sdp(False)  # torch's default on an H100, which plans anew for each length
     collate = transformers.DataCollatorForSeq2Seq(stock_tokenizer(source), pad_to_multiple_of=8)
@@ -37,5 +31,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    main(parse(Options, sys.argv[1:]))
+    run(main, Options)

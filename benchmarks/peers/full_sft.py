@@ -1,34 +1,37 @@
-"""Fine-tune with trl's SFTTrainer, on our tokens and targets."""
+"""Fine-tune with trl's SFTTrainer, and peft for LoRA, on our tokens and targets."""
 
-import sys
 from dataclasses import dataclass
-from typing import Any
 
 import datasets
 from trl import SFTConfig, SFTTrainer
 
-import full_sft
-from benchmarks.peers.models import stock_tokenizer, stock_with_weights
-from benchmarks.peers.trainer import arguments, labelled_rows, train
-from xihe.base.flags import option, parse
+from benchmarks.peers import chats
+from benchmarks.peers.models import stock_tokenizer, stock_with_weights, with_lora
+from benchmarks.peers.trainer import arguments, group_by_length, labelled_rows, train
+from xihe.base.cli import run
+from xihe.base.devices import choose_device, choose_dtype
+from xihe.base.flags import option
 from xihe.training.stage import find_start
 
 
 @dataclass(kw_only=True)
-class Options(full_sft.Options):
-    pad_to_max: bool = option(False, "pad every sample to --max_seq_len, not to the longest of its batch")
-    group_by_length: bool = option(False, "put samples of like length in a batch, not random ones")
+class Options(chats.Options):
+    attention: str = option("sdpa", "transformers' name for it")
+    packed: bool = option(False, "join each batch into one row, instead of grouping the chats by length")
 
 
 def main(options: Options) -> None:
     source, options = find_start(options)
-    model, tokenizer = stock_with_weights(source, use_cache=False), stock_tokenizer(source)
-    rows, length = labelled_rows(source, options), options.max_seq_len
-    settings: dict[str, Any] = {"pad_to_multiple_of": length} if options.pad_to_max else {}
-    settings |= {"train_sampling_strategy": "group_by_length"} if options.group_by_length else {}
-    args = arguments(SFTConfig, options, **settings)
-    train(SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer))
+    model = stock_with_weights(source, use_cache=False, attention=options.attention)
+    if options.lora:
+        model = with_lora(model, choose_dtype(options.dtype, choose_device(options.device)))
+    rows = datasets.Dataset.from_list(labelled_rows(source, options))
+    args = arguments(SFTConfig, options, max_length=None, padding_free=options.packed)
+    trainer = SFTTrainer(model, args, train_dataset=rows, processing_class=stock_tokenizer(source))
+    if not options.packed:
+        group_by_length(trainer, list(map(len, rows["input_ids"])))
+    train(trainer)
 
 
 if __name__ == "__main__":
-    main(parse(Options, sys.argv[1:]))  # not cli.run, which would tune the allocator
+    run(main, Options)

@@ -1,6 +1,5 @@
 """Pretrain Llama or Qwen2-MoE with transformers' Trainer, on our tokens and our validation set."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,10 @@ import transformers
 import pretrain
 from benchmarks.peers.models import new_model
 from benchmarks.peers.trainer import arguments, train
-from xihe.base.cli import keep_freed_memory
+from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.devices import autocast
-from xihe.base.flags import option, parse
+from xihe.base.flags import option
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, train_and_validation
 from xihe.hf.wrapper import HFModel
@@ -23,7 +22,7 @@ from xihe.training.objective import evaluate, next_token_loss
 
 @dataclass(kw_only=True)
 class Options(pretrain.Options):
-    keep_freed_memory: bool = option(False, "tune the allocator as Xihe does")
+    attention: str = option("sdpa", "transformers' name for it")
 
 
 def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
@@ -34,14 +33,12 @@ def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
 
 
 def main(options: Options) -> None:
-    if options.keep_freed_memory:
-        keep_freed_memory()
     tokenizer = Tokenizer.load(options.tokenizer_path)
     ours = pretrain.new_config(options, tokenizer.vocab_size)
     data, validation = train_and_validation("text", tokenizer, options)
     balance = {"output_router_logits": True, "router_aux_loss_coef": options.aux_loss_alpha} if ours.use_moe else {}
     transformers.set_seed(options.seed)
-    model = new_model(ours, options.max_seq_len, use_cache=False, **balance)
+    model = new_model(ours, options.max_seq_len, options.attention, use_cache=False, **balance)
     args = arguments(transformers.TrainingArguments, options)
     train(transformers.Trainer(model, args, train_dataset=blocks(data, options.max_seq_len)))
     if len(validation):
@@ -51,4 +48,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(parse(Options, sys.argv[1:]))  # not cli.run, which would tune the allocator
+    run(main, Options)

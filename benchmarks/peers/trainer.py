@@ -1,10 +1,13 @@
 """What the peers share: the Trainer's settings, and a log line per update."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import transformers
+from torch.utils.data import Sampler
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.peers.models import stock_device
 from xihe.base.console import log
@@ -39,7 +42,8 @@ def arguments(config: Any, options: TrainOptions, **more: Any) -> Any:
         "report_to": "none",
         "disable_tqdm": True,
     }
-    settings |= {"activation_checkpointing": True} if options.gradient_checkpointing else {}
+    if hasattr(config, "activation_checkpointing"):  # trl turns it on, unless it is told otherwise
+        settings["activation_checkpointing"] = options.gradient_checkpointing
     return on_one_card(config(**settings, **more))
 
 
@@ -49,6 +53,22 @@ def labelled_rows(source: Checkpoint, options: TrainOptions) -> list[dict[str, l
     length = options.max_seq_len
     samples = [(tokens[:length], is_target[:length]) for tokens, is_target in map(data.__getitem__, range(len(data)))]
     return [{"input_ids": ids.tolist(), "labels": np.where(mask, ids, IGNORED).tolist()} for ids, mask in samples]
+
+
+class _ByLength(Sampler[int]):
+    def __init__(self, lengths: list[int], batch_size: int) -> None:
+        self.lengths, self.batch_size = lengths, batch_size
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(get_length_grouped_indices(self.lengths, self.batch_size, mega_batch_mult=50))
+
+
+def group_by_length(trainer: Any, lengths: list[int]) -> None:
+    """Sort 50 batches at a time, as the Trainer does on large data. On data as small as ours it would sort fewer."""
+    trainer._get_train_sampler = lambda *_: _ByLength(lengths, trainer.args.train_batch_size)
 
 
 class _Log(transformers.TrainerCallback):

@@ -2,6 +2,7 @@ import importlib
 import shlex
 import signal
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +67,16 @@ def test_temperature_and_top_k():
     logits, rng = np.log([9, 9, 9, 1, 2, 4]), np.random.default_rng(0)
     picks = [sample_token(logits, 0.5, 2, rng) for _ in range(2000)]
     assert set(picks) == {4, 5} and picks.count(5) / 2000 == pytest.approx(16 / 20, abs=0.03)
+
+
+def test_a_cupy_that_allocates_but_cannot_compute_is_not_chosen(monkeypatch, capsys):
+    class Unusable:
+        def __matmul__(self, other):
+            raise OSError("libcublas.so.12: cannot open shared object file")
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ones=lambda *_, **__: Unusable()))
+    assert choose_backend("auto") is np
+    assert "libcublas" in capsys.readouterr().err
 
 
 def test_cuda_without_cupy_names_the_fix(monkeypatch):

@@ -18,7 +18,7 @@ from xihe.dataset import load_data
 from xihe.hf.models import load_teacher
 from xihe.objectives import distillation as teacher_module
 from xihe.objectives.alignment import AlignedDataset
-from xihe.objectives.distillation import Distillation, Teacher, kl_divergence, sorted_distance
+from xihe.objectives.distillation import Distillation, Teacher, kl_divergence, largest, sorted_distance
 from xihe.store.runs import read_metrics
 
 CPU = torch.device("cpu")
@@ -144,3 +144,12 @@ def test_a_real_foreign_teacher_is_matched_by_uld_and_read_in_chunks(classroom, 
 def test_mistakes_are_named(classroom, chats, settings, message):
     with pytest.raises(UserError, match=message):
         distil(classroom.save_dir, chats, **settings)
+
+
+@pytest.mark.parametrize("count", [1, 40, 300])
+def test_the_fast_sort_gives_the_values_and_gradient_of_topk(count):
+    torch.manual_seed(0)
+    logits, weights = (10 * torch.randn(7, 300)).requires_grad_(), torch.randn(7, count)
+    found, expected = largest(logits.softmax(-1), count), logits.softmax(-1).topk(count).values
+    assert torch.equal(found, expected) and torch.equal(largest(logits.detach().softmax(-1), count), expected)
+    assert torch.equal(*(torch.autograd.grad(values, logits, weights)[0] for values in (found, expected)))

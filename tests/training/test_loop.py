@@ -1,7 +1,6 @@
 import copy
 import json
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -147,24 +146,6 @@ def test_a_cpu_takes_bf16_only_if_it_has_the_instructions(
     monkeypatch.setattr(devices, "cpu_has_bf16", lambda: has_bf16)
     done = train(tmp_path, documents, dtype=asked, hidden_size=width, num_hidden_layers=1, max_steps=1)
     assert record(done)["precision"] == used
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
-def test_a_compiled_run_follows_the_plain_one(tmp_path, documents):
-    plain = train(tmp_path / "a", documents, max_steps=6)
-    compiled = train(tmp_path / "b", documents, max_steps=6, compile="on")
-    assert (record(plain)["compiled"], record(compiled)["compiled"]) == (False, True)
-    assert column(compiled, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
-    assert_same_weights(compiled, plain, tolerance=2e-5)
-
-
-def test_a_missing_compiler_is_named(tmp_path, documents):
-    command = script(
-        "pretrain.py", documents, *as_flags(TINY | {"save_dir": tmp_path, "compile": "on", "device": "cpu"})
-    )
-    result = run(command, check=False, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "inductor"))
-    assert result.returncode == 1
-    assert "needs a C++ compiler" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_two_ranks_with_idle_experts_finish_and_match_one_process(tmp_path):

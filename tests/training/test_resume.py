@@ -1,5 +1,7 @@
+import errno
 import signal
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
 
@@ -22,7 +24,9 @@ from tests.support import (
 from xihe.base.errors import UserError
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role
-from xihe.store.runs import read_metrics
+from xihe.store.runs import read_metrics, read_record
+from xihe.training import loop
+from xihe.training.saver import Saver
 
 # 4 updates an epoch, the last of them short.
 SETTINGS = {
@@ -131,3 +135,39 @@ def test_a_role_trained_onto_itself_keeps_its_true_start(tmp_path, documents, ch
             tune(broken.save_dir, chats, save_as="Base", restart=restart)
     tune(broken.save_dir, chats, save_as="Base", restart=restart)
     assert_same_weights(unbroken, broken)
+
+
+def test_a_save_in_the_background_holds_its_own_step_while_training_goes_on(tmp_path, documents, monkeypatch, capsys):
+    unbroken = train(tmp_path / "a", documents, **SETTINGS, save_interval=9)
+    save, train_step, moved_on = Saver.save, loop.train_step, threading.Event()
+
+    def slow_save(*args):
+        assert moved_on.wait(60)
+        save(*args)
+
+    def crashing(model, update, *rest):
+        stats = train_step(model, update, *rest)
+        if update.step == 4:  # the weights and the optimizer's state are now past the save of step 3
+            moved_on.set()
+            raise MemoryError
+        return stats
+
+    monkeypatch.setattr("xihe.training.run.saves_in_background", lambda _: True)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Saver, "save", slow_save)
+        patch.setattr(loop, "train_step", crashing)
+        train(tmp_path / "b", documents, **SETTINGS, save_interval=9)
+    assert_same_run(unbroken, train(tmp_path / "b", documents, **SETTINGS, save_interval=9))
+    assert "Resuming Tiny-Base after step 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("save_interval", [1, 1000], ids=["on the way", "the last"])
+def test_a_failed_save_in_the_background_fails_the_run(tmp_path, documents, monkeypatch, save_interval):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("xihe.training.run.saves_in_background", lambda _: True)
+    monkeypatch.setattr(Checkpoint, "write", full_disk)
+    with pytest.raises(UserError, match="disk"):
+        train(tmp_path, documents, save_interval=save_interval)
+    assert read_record(tmp_path / "runs" / "Tiny-Base")["status"] == "failed"

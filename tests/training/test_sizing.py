@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import pretrain
-from tests.support import interrupted, train
+from tests.support import interrupted, train, write_rows
 from xihe.base.errors import UserError
+from xihe.training import loop
 from xihe.training.objective import StepStats
 from xihe.training.sizing import print_forecast
 
@@ -21,11 +22,25 @@ def test_a_dry_run_writes_nothing_and_leaves_an_interrupted_run_as_it_is(tmp_pat
     train(tmp_path / "out", documents, dry_run=True, epochs=5)
     assert contents(tmp_path) == before
     printed = capsys.readouterr().out
-    assert "Dry run of 4 update(s)" in printed and "for 60 updates" in printed
+    assert "Dry run of 5 update(s)" in printed and "for 60 updates" in printed
 
 
-def test_the_forecast_leaves_out_the_slow_first_update(capsys):
-    timed = [StepStats(tokens=100, seconds=seconds) for seconds in (50.0, 1.0, 3.0)]
+def test_a_dry_run_makes_the_largest_update_once_the_optimizer_has_its_state(tmp_path, monkeypatch):
+    rows = [{"text": f"{number} " + "word " * (number % 50)} for number in range(120)]
+    data, sizes, train_step = write_rows(tmp_path / "rows.jsonl", rows), [], loop.train_step
+
+    def measuring(model, update, *rest):
+        sizes.append(len(update.batches[0].input_ids))
+        return train_step(model, update, *rest)
+
+    monkeypatch.setattr(loop, "train_step", measuring)
+    for dry_run in (True, False):
+        train(tmp_path, data, max_seq_len=512, dry_run=dry_run)
+    assert sizes[1] == max(sizes[5:]) > max(sizes[5:10])
+
+
+def test_the_forecast_leaves_out_the_slow_first_updates(capsys):
+    timed = [StepStats(tokens=100, seconds=seconds) for seconds in (50.0, 9.0, 1.0, 3.0)]
     print_forecast(timed, 1830, 183_000, torch.device("cpu"))
     text = capsys.readouterr().out
     assert "50 tokens/s" in text and "Expected: 1:01:00" in text

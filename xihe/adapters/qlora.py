@@ -60,7 +60,8 @@ class NF4Projection(nn.Module):
         scale_codes, scale_scales = quantize(scales - mean, self.scale_levels, SCALE_BLOCK)
         self.codes = _frozen(codes[:, 0::2] << 4 | codes[:, 1::2])  # [blocks, 32]
         self.scale_codes, self.scale_scales, self.mean = _frozen(scale_codes), _frozen(scale_scales), _frozen(mean)
-        self.pair_levels = _frozen(torch.cartesian_prod(levels, levels))  # [256, 2] what each byte stands for
+        # [256] the two fp32 levels that each byte stands for, held as one int64, which is faster to look up than a row
+        self.pair_levels = _frozen(torch.cartesian_prod(levels, levels).view(torch.int64).flatten())
 
     @property
     def weight(self) -> Tensor:
@@ -74,7 +75,8 @@ class NF4Projection(nn.Module):
         for part, codes, scale in zip(
             *(x[: len(blocks)].split(step) for x in (blocks, self.codes, scales)), strict=True
         ):
-            part.copy_(F.embedding(codes.int(), self.pair_levels).flatten(1).mul_(scale))
+            pairs = self.pair_levels.expand(len(codes), -1).gather(1, codes.long())
+            part.copy_(pairs.view(torch.float32).mul_(scale))
         return blocks.flatten()[: self.shape.numel()].view(self.shape)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:

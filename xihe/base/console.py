@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from contextlib import suppress
 from typing import Any
@@ -24,6 +25,17 @@ def advice(text: str) -> str:
     """`text`, unless it names a flag that the typed command lacks, as quickstart.py lacks most of its stages'."""
     named = {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--([\w-]+)", text)}
     return text if not command_flags or named <= command_flags else ""
+
+
+def quoted(word: object) -> str:
+    """One argument of a printed command, as this system's shell reads it. cmd.exe knows only double quotes."""
+    text = str(word)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    if re.fullmatch(r"[\w.:/\\-]+", text):
+        return text
+    text = re.sub(r'(\\+)(?="|$)', r"\1\1", text)  # or they would escape the quote after them
+    return '"' + text.replace('"', '""') + '"'
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,10 @@
 """Choosing where, and in what precision, to compute."""
 
 import os
+import shutil
+import subprocess
 import sys
+from functools import cache
 from typing import Literal
 
 import torch
@@ -16,6 +19,8 @@ WIDE_ENOUGH_FOR_BF16 = 256  # narrower matrices are too small to gain much
 
 def choose_device(name: str) -> torch.device:
     under_torchrun = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if name != "cpu" and not torch.cuda.is_available():
+        mention_unused_card()
     if name == "auto":
         has_mps = torch.backends.mps.is_available() and not under_torchrun  # MPS has no collectives
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
@@ -31,6 +36,20 @@ def choose_device(name: str) -> torch.device:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a slow new plan for each length, and ours all differ
         torch.backends.cudnn.allow_tf32 = False  # or P-tuning's LSTM would round fp32 to 10 bits
     return device
+
+
+@cache
+def mention_unused_card() -> None:
+    """PyPI's torch for Windows has no CUDA, and a run on the CPU would only seem slow."""
+    program = shutil.which("nvidia-smi")
+    if not program or "CUDA_VISIBLE_DEVICES" in os.environ:  # the user may have hidden the card
+        return
+    if subprocess.run([program, "-L"], stdin=subprocess.DEVNULL, capture_output=True).stdout.startswith(b"GPU "):
+        cause = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is built for the CPU alone"
+        log(
+            f"This machine has an NVIDIA card that torch cannot use: torch {torch.__version__} {cause}. "
+            "To use it, uninstall torch and install the build that https://pytorch.org/get-started/locally/ names."
+        )
 
 
 def cpu_has_bf16() -> bool:

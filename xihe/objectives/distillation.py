@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -87,9 +88,21 @@ def sorted_distance(student: Tensor, teacher: Tensor, temperature: float) -> Ten
     The smaller vocabulary counts as padded with zeros, so all of the larger one's remaining mass is distance.
     """
     size = min(student.size(1), teacher.size(1))
-    p, q = ((logits / temperature).softmax(-1).topk(size).values for logits in (teacher, student))
+    p, q = (largest((logits / temperature).softmax(-1), size) for logits in (teacher, student))
     larger = p if teacher.size(1) > size else q if student.size(1) > size else None
     return (p - q).abs().sum() + (0 if larger is None else (1 - larger.sum(-1)).sum())
+
+
+def largest(probs: Tensor, count: int) -> Tensor:
+    """probs.topk(count).values. On a CPU, NumPy sorts plain numbers up to ten times faster than torch."""
+    if not probs.is_cpu or probs.dtype != torch.float32:
+        return probs.topk(count).values
+    if not probs.requires_grad:
+        return torch.from_numpy(np.sort(probs.numpy()))[:, -count:].flip(1)
+    # The gradient needs the order. A positive float's bits sort as it does, and carry its index along below them.
+    keys = (probs.detach().view(torch.int32).long() << 32).add_(torch.arange(probs.size(1)))
+    keys.numpy().sort()
+    return probs.gather(1, keys[:, -count:].flip(1) & 0xFFFFFFFF)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """An adapter's file: what was trained, its settings, and which weights it was trained on."""
 
-import shlex
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from xihe.adapters import METHODS
 from xihe.adapters.adapter import Adapter
 from xihe.adapters.projections import plain_weights
 from xihe.adapters.qlora import QLoRA
-from xihe.base.console import advice
+from xihe.base.console import advice, quoted
 from xihe.base.errors import UserError
 from xihe.data.tokenizer import Tokenizer
 from xihe.model import XiheForCausalLM
@@ -120,7 +119,7 @@ class StoredAdapter:
             found = replace(wanted, save_dir=folder)
             if is_intact(found.weights_path) and weights_fingerprint(found.weights_path) == self._fingerprint:
                 flags = ["--save_dir", folder, "--adapter_path", self.weights_path]  # the file knows its model and role
-                use = advice(f" Name no role, and use: {shlex.join(map(str, flags))}")
+                use = advice(f" Name no role, and use: {' '.join(map(quoted, flags))}")
                 return UserError(f"{problem}.\nIts base is {found.weights_path}.{use}")
         return UserError(
             f"{problem}.\nIts base is not in {self.save_dir} or {self.save_dir / 'replaced'} under that name. "

@@ -1,10 +1,10 @@
 """Finding a saved model, by name or by flags. What is found has `load()`, `tokenizer()` and `facts()`."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from xihe.adapters import METHODS, Method
+from xihe.base.console import quoted
 from xihe.base.errors import UserError
 from xihe.base.flags import Flags, option
 from xihe.store.adapter import StoredAdapter
@@ -26,7 +26,7 @@ def find_model(save_dir: Path, name: str | None) -> str:
     names = model_names(save_dir)
     if not names:
         nearby = (*sorted(save_dir.glob("*/")), ModelOptions.save_dir, *sorted(ModelOptions.save_dir.glob("*/")))
-        if flags := {f"--save_dir {shlex.quote(str(folder))}": None for folder in nearby if model_names(folder)}:
+        if flags := {f"--save_dir {quoted(folder)}": None for folder in nearby if model_names(folder)}:
             raise UserError(f"there is no model in {save_dir} itself. Use {' or '.join(flags)}")
         raise UserError(
             f"there is no model in {save_dir}. Run pretrain.py or import_model.py first, or name another --save_dir"

@@ -1,5 +1,9 @@
 """torch.compile, when it pays and works."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -27,34 +31,68 @@ def _may_compile(part: nn.Module) -> bool:
     return not any(getattr(module, "stays_eager", False) for module in part.modules())
 
 
-def compile_if_worthwhile(model: XiheForCausalLM, mode: str, tokens: float) -> bool:
-    """Compile the model in place, and say whether that was done."""
-    device = device_of(model)
+def compiling_pays(model: XiheForCausalLM, tokens: float) -> bool:
     flops = 6 * sum(weight.numel() for weight in model.parameters()) * tokens
-    if mode == "off" or (mode == "auto" and flops < _WORTHWHILE_FLOPS.get(device.type, float("inf"))):
-        return False
-    log("Compiling, which takes about a minute the first time" + advice(" (--compile off skips it)"))
-    try:  # on a toy first, so that a missing compiler leaves the model as it was
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except RuntimeError as error:
-        reason = str(error).strip().splitlines()[0]
-        if mode == "on":
-            raise UserError(f"--compile on needs a C++ compiler (and Triton, for CUDA): {reason}") from None
+    return flops >= _WORTHWHILE_FLOPS.get(device_of(model).type, float("inf"))
+
+
+@dataclass
+class _Compiler:
+    """After any failure to compile, all the functions that it has wrapped run as they were written."""
+
+    is_required: bool
+    has_failed: bool = False
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        from torch._dynamo.exc import TorchDynamoException
+
+        compiled = torch.compile(function, dynamic=True)
+
+        def call(*args: Any) -> Any:
+            try:
+                return (function if self.has_failed else compiled)(*args)
+            except TorchDynamoException as error:  # a new kind of batch is compiled whenever it first comes
+                self.give_up(error)
+                return function(*args)
+
+        return call
+
+    def give_up(self, error: Exception) -> None:
+        reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        if "UnicodeDecodeError" in reason:  # torch reads its own files in the system's code page
+            reason += ". Setting the environment variable PYTHONUTF8 to 1 mends that"
+        if self.is_required:
+            raise UserError(f"--compile on needs a C++ compiler (and Triton, for CUDA), and failed: {reason}") from None
         log(f"Training without torch.compile, which does not work here: {reason}")
+        self.has_failed = True
+
+
+def compile_model(
+    model: XiheForCausalLM, first: Update, objective: Objective, dtype: torch.dtype, is_required: bool
+) -> bool:
+    """Compile the model in place, and say whether that worked.
+
+    Kernels are tuned to the first batch that they see, so a resumed run must show them the same `first` update.
+    """
+    from torch._dynamo.exc import TorchDynamoException
+
+    log("Compiling, which takes about a minute the first time" + advice(" (--compile off skips it)"))
+    compiler, device = _Compiler(is_required), device_of(model)
+    try:  # on a toy first, where any error at all is the compiler's
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        compiler.give_up(error)
         return False
     for part in parts_to_compile(model):
-        if isinstance(part, Attention):  # the rest of it depends on the samples' lengths
-            part.qkv = torch.compile(part.qkv, dynamic=True)  # type: ignore[method-assign]
-        else:
-            part.forward = torch.compile(part.forward, dynamic=True)  # FSDP's hooks stay outside
-    return True
-
-
-def warm_up_compiler(model: XiheForCausalLM, first: Update, objective: Objective, dtype: torch.dtype) -> None:
-    """Kernels are tuned to the first batch that they see, so a resumed run must show them the same one."""
-    device = device_of(model)
-    for batch in first.batches:
-        with autocast(device, dtype):
-            loss = objective(model, batch.to(device))
-        (loss.total / first.num_targets).backward()
+        name = "qkv" if isinstance(part, Attention) else "forward"  # the rest of attention depends on the lengths
+        setattr(part, name, compiler.wrap(getattr(part, name)))  # FSDP's hooks stay outside
+    try:
+        for batch in first.batches:
+            with autocast(device, dtype):
+                loss = objective(model, batch.to(device))
+            (loss.total / first.num_targets).backward()
+    except TorchDynamoException as error:  # the backward pass is compiled only when it runs
+        compiler.give_up(error)
     model.zero_grad()
+    compiler.is_required = False  # from here on, a failure must not cost the run
+    return not compiler.has_failed

@@ -5,11 +5,11 @@ one they spin away the time that the thread they wait for needs. Fewer threads w
 run would depend on what else is running. Instead the same threads are made to sleep while they wait.
 """
 
-import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from time import perf_counter
 from typing import TypeVar
 
 import torch
@@ -40,11 +40,11 @@ def threads_that_sleep() -> ThreadPoolExecutor:
 
 def adapt_to_contention(updates: Iterable[T]) -> Iterator[T]:
     """The same updates. Between them, it looks whether this process has had to wait for a core."""
-    is_crowded, looked, waited = False, time.perf_counter(), seconds_without_a_core()
+    is_crowded, looked, waited = False, perf_counter(), seconds_without_a_core()
     with ExitStack() as sleeping:
         for update in updates:
             yield update
-            if (elapsed := time.perf_counter() - looked) > _INTERVAL:
+            if (elapsed := perf_counter() - looked) > _INTERVAL:
                 before, looked, waited = waited, looked + elapsed, seconds_without_a_core()
                 was_crowded, is_crowded = is_crowded, (waited - before) / elapsed > (_FREE if is_crowded else _CROWDED)
                 if not is_crowded:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from itertools import islice
 
 import torch
 from torch.nn.utils import clip_grad_norm_
@@ -10,7 +9,7 @@ from torch.nn.utils import clip_grad_norm_
 from xihe.base.devices import autocast, choose_device, choose_dtype, device_of
 from xihe.base.interrupts import StopRequest
 from xihe.model import XiheForCausalLM
-from xihe.training.compiler import compile_if_worthwhile, warm_up_compiler
+from xihe.training.compiler import compile_model, compiling_pays
 from xihe.training.contention import adapt_to_contention
 from xihe.training.objective import Objective, StepStats
 from xihe.training.optim import Optimizer
@@ -85,11 +84,12 @@ def fit(
         optimizer = Optimizer(model.named_parameters(), options, device, dtype)
         restore_optimizer(optimizer, run_dir, state)
         del state  # or its tensors would stay in memory for the whole run
-        if compiled := compile_if_worthwhile(model, options.compile, source.total_tokens / plan.ranks.size):
-            warm_up_compiler(model, next(source.updates(first_step=1)), objective, dtype)
+        compiled = options.compile == "on"
+        if compiled or (options.compile == "auto" and compiling_pays(model, source.total_tokens / plan.ranks.size)):
+            compiled = compile_model(model, next(source.updates(first_step=1)), objective, dtype, is_required=compiled)
 
         if options.dry_run:
-            few = islice(source.updates(first_step=1), DRY_RUN_UPDATES)
+            few = source.trial_updates(DRY_RUN_UPDATES)
             timed = [train_step(model, update, objective, optimizer, plan, StopRequest()) for update in few]
             print_forecast(list(filter(None, timed)), plan.steps, source.total_tokens, device)
             return run.result()
@@ -110,6 +110,7 @@ def fit(
                     if run.log_is_due():
                         run.log()
                 stopping = run.should_stop(stop)
+                run.saver.settle(wait=run.save_is_due())  # the save before, if it is still being written
                 if run.save_is_due():
                     run.save({} if run.is_finished else store_optimizer(optimizer, run_dir, run.step))
                 if stopping:

@@ -65,12 +65,18 @@ class Ranks:
 ALONE = Ranks()
 
 
+def choose_backend(device: str, has_nccl: bool) -> str:
+    """torch for Windows has no NCCL."""
+    return "nccl" if device == "cuda" and has_nccl else "gloo"
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """The group lasts as long as the process, since a program may run several stages, and a second group would hang."""
-    ranks, on_cuda = Ranks.from_environment(), device.type == "cuda"
+    ranks = Ranks.from_environment()
     if ranks.size > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if on_cuda else "gloo", device_id=device if on_cuda else None)
+        backend = choose_backend(device.type, dist.is_nccl_available())
+        dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
         atexit.register(dist.destroy_process_group)
     yield
     ranks.barrier()  # no rank goes on to read the result before the first has written it

@@ -48,6 +48,11 @@ class RunResult:
         return self.target.weights_path
 
 
+def saves_in_background(device: str) -> bool:
+    """A GPU would stand idle during a save. A CPU has no spare core, and would need memory for a copy."""
+    return device != "cpu"
+
+
 class Run:
     """Every rank has one, and all take the same decisions. Only the first reports and writes."""
 
@@ -115,7 +120,10 @@ class Run:
         status = "failed"
         try:
             with deferred_signals() as stop:
-                yield stop
+                try:
+                    yield stop
+                finally:
+                    self.saver.settle(wait=True)
             status = "finished" if self.is_finished else "interrupted"
         except (FloatingPointError, Diverged) as error:
             raise self._blew_up(error) from None
@@ -205,7 +213,7 @@ class Run:
 
     def save(self, state: dict[str, Any]) -> None:
         """`state` is what the trainer itself needs in order to resume. Every rank must call this."""
-        weights = {}
+        weights, in_background = {}, saves_in_background(device_of(self.saver.model).type)
         for name, weight in trained_weights(self.saver.model).items():
             gathered = full_tensor(weight.detach())  # all ranks take part, and one keeps it
             if self.report:
@@ -213,7 +221,8 @@ class Run:
         if self.report:
             metrics = {name: tuple(metric) for name, metric in self.unlogged.metrics.items()}
             state = state | {"progress": asdict(self.progress), "unlogged": vars(self.unlogged) | {"metrics": metrics}}
-            self.saver.save(weights, None if self.is_finished else state, self.progress.best_step == self.step)
+            save = self.saver.save_in_background if in_background else self.saver.save
+            save(weights, None if self.is_finished else state, self.progress.best_step == self.step)
             self.report.write_status("running")
 
     def result(self) -> RunResult:

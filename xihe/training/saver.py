@@ -2,11 +2,13 @@
 
 import shutil
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint
@@ -31,6 +33,7 @@ class Saver:
         self.model, self.target, self.description, self.start = model, target, description, start
         self.settings = settings
         self.has_saved = False
+        self.pending: Future[None] | None = None  # a save that is being written
         self.data_was_misread = False  # by the released version, which began this run
         self.moved_to: Path | None = None  # where an earlier result went
         self.source_dir: str | None = None  # where the starting weights went, if this run took their place
@@ -85,6 +88,21 @@ class Saver:
         for folder in (*target.run_dir.glob("optimizer-*"), *target.run_dir.glob("checkpoint-*")):  # FSDP's, Trainer's
             if folder.name != (training or {}).get("folder"):
                 shutil.rmtree(folder)
+
+    def save_in_background(
+        self, weights: dict[str, torch.Tensor], training: dict[str, Any] | None, is_best: bool
+    ) -> None:
+        """Copy everything to the host now, and write it while training goes on. `settle` must follow."""
+        copies = tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), (weights, training))
+        writer = ThreadPoolExecutor(1)
+        self.pending = writer.submit(self.save, copies[0], copies[1], is_best)
+        writer.shutdown(wait=False)
+
+    def settle(self, wait: bool) -> None:
+        """If the save in the background has failed, raise its error."""
+        if self.pending and (wait or self.pending.done()):
+            pending, self.pending = self.pending, None
+            pending.result()
 
     def what_is_kept(self) -> str:
         """For a run that has to stop without saving."""

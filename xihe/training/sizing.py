@@ -12,12 +12,12 @@ from xihe.base.errors import UserError
 from xihe.training.objective import StepStats
 from xihe.training.options import RunOptions
 
-DRY_RUN_UPDATES = 4
+DRY_RUN_UPDATES = 5
 
 
 def print_forecast(timed: Sequence[StepStats], steps: int, tokens: float, device: torch.device) -> None:
-    """`steps` and `tokens` are the whole run's. The first update warms everything up, and is left out of the speed."""
-    steady = sum(timed[1:] or timed, StepStats())
+    """`steps` and `tokens` are the whole run's. Two updates warm everything up, and are left out of the speed."""
+    steady = sum(timed[2:] or timed[-1:], StepStats())
     speed, peak = steady.tokens / steady.seconds, peak_memory(device)
     if is_main_process():
         print(f"Dry run of {len(timed)} update(s) on {device_name(device)}. Nothing was saved.")

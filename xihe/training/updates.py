@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from xihe.training.parallel import Ranks
 DataT = TypeVar("DataT", Dataset, Pairs)
 DECAY_SHARE = 0.6
 COSINE_FLOOR = 0.1
+SEARCHED_UPDATES = 10_000  # for the largest, in a dry run
 
 
 class Plan:
@@ -108,6 +110,10 @@ class UpdateSource(ABC):
     def hashes(self) -> np.ndarray:
         """Hashes of the training rows, by which eval_model.py tells whether a test row was trained on."""
 
+    def trial_updates(self, count: int) -> Iterator[Update]:
+        """For a dry run."""
+        return islice(self.updates(first_step=1), count)
+
     @property
     def total_tokens(self) -> float:
         return self.summary["train"]["tokens"] * self.plan.epochs
@@ -149,6 +155,13 @@ class DatasetUpdates(UpdateSource, Generic[DataT]):
                 if len(prefetched) > self.threads:
                     yield prefetched.popleft().result()
             yield from (future.result() for future in prefetched)
+
+    def trial_updates(self, count: int) -> Iterator[Update]:
+        """The second has the most tokens, and so sets the peak memory: by then the optimizer has its state."""
+        lengths: np.ndarray = self.train.samples["length"]
+        later: range = range(2, min(self.plan.steps, SEARCHED_UPDATES) + 1)
+        largest: list[int] = sorted(later, key=lambda step: lengths[self.plan.samples_of(step)].sum())[-1:]
+        return map(self.update, [1, *largest, *(step for step in later[:count] if step not in largest)][:count])
 
     def validate(self, model: nn.Module, objective: Objective) -> dict[str, float]:
         return evaluate(model, self.validation, objective, self.plan.options.batch_size, self.plan.ranks)
