@@ -35,12 +35,12 @@ def sft(setting: Setting, folder: Path) -> list[Figure]:
     flags = FLAGS | {"data_path": setting.chats, "save_dir": folder}
     commands = {
         OURS: setting.ours("full_sft", **flags),
-        "trl": setting.peer("full_sft", **flags, attention=setting.attention),
+        "trl": setting.peer("full_sft", **flags),
     }
     return _compare("SFT epoch", commands, setting, folder)
 
 
 def dpo(setting: Setting, folder: Path) -> list[Figure]:
     flags = FLAGS | {"data_path": setting.pairs, "save_dir": folder, "epochs": 3}
-    commands = {OURS: setting.ours("dpo", **flags), "trl": setting.peer("dpo", **flags, attention=setting.attention)}
+    commands = {OURS: setting.ours("dpo", **flags), "trl": setting.peer("dpo", **flags)}
     return _compare("Three DPO epochs", commands, setting, folder)

@@ -62,7 +62,7 @@ def tune(stage: str, system: bool, setting: Setting, folder: Path) -> list[Figur
     is_lora = stage == "lora_sft"
     name = "lora_name" if is_lora else "save_as"
     ours = setting.ours(stage, **flags, **{name: "Ours"}, optimizer="adamw")  # an imported model's default
-    others = {"trl": setting.peer("full_sft", **flags, lora=is_lora, attention=setting.attention)}
+    others = {"trl": setting.peer("full_sft", **flags, lora=is_lora)}
     if setting.baseline:
         others["baseline"] = [str(setting.baseline / f"{stage}.py"), *setting.flags(**flags, **{name: "Baseline"})]
     work, figures = f"{stage}.py, {role.name}, {tokens / setting.updates / BATCH:.0f} tokens a chat", []

@@ -22,7 +22,7 @@ class Setting(Flags):
     answer_field: str = option("", "its column with the answer")
     model_path: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "the model that they tune")
     updates: int = option(48, "in their epoch, of 32 chats each", at_least=2)
-    attention: Literal["sdpa", "eager"] = option("sdpa", "the peer's, in the tune, sft and dpo comparisons")
+    attention: Literal["sdpa", "eager"] | None = option(None, "the peers' in training (default: the faster one)")
     baseline: Path | None = option(None, "another checkout of Xihe, to add to the tune and busy comparisons")
     long_steps: int = option(1000, "updates of the memory comparison", at_least=1)
     device: str = option("auto", DEVICE_HELP)
@@ -61,4 +61,6 @@ class Setting(Flags):
         return [*self.launcher, str(ROOT / f"{script}.py"), *self.flags(**settings)]
 
     def peer(self, script: str, **settings: Any) -> list[str]:
+        is_sdpa_slow = choose_device(self.device).type == "cpu" and self.precision() == torch.bfloat16
+        settings["attention"] = self.attention or ("eager" if is_sdpa_slow else "sdpa")
         return [*self.launcher, "-m", f"benchmarks.peers.{script}", *self.flags(**settings)]

@@ -8,17 +8,16 @@ from trl import DPOConfig
 
 import dpo
 from benchmarks.peers.models import stock_tokenizer, stock_with_weights
-from benchmarks.peers.trainer import arguments, group_by_length, train
+from benchmarks.peers.trainer import PeerFlags, arguments, group_by_length, train
 from xihe.base.cli import run
-from xihe.base.flags import option
 from xihe.dataset import train_and_validation
 from xihe.hf.dpo import TokenizedDPOTrainer, as_trl_row
 from xihe.training.stage import find_start
 
 
 @dataclass(kw_only=True)
-class Options(dpo.Options):
-    attention: str = option("sdpa", "transformers' name for it")
+class Options(PeerFlags, dpo.Options):
+    pass
 
 
 def main(options: Options) -> None:

@@ -16,7 +16,6 @@ from xihe.training.stage import find_start
 
 @dataclass(kw_only=True)
 class Options(chats.Options):
-    attention: str = option("sdpa", "transformers' name for it")
     packed: bool = option(False, "join each batch into one row, instead of grouping the chats by length")
 
 

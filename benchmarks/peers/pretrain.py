@@ -9,11 +9,10 @@ import transformers
 
 import pretrain
 from benchmarks.peers.models import new_model
-from benchmarks.peers.trainer import arguments, train
+from benchmarks.peers.trainer import PeerFlags, arguments, train
 from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.devices import autocast
-from xihe.base.flags import option
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, train_and_validation
 from xihe.hf.wrapper import HFModel
@@ -21,8 +20,8 @@ from xihe.training.objective import evaluate, next_token_loss
 
 
 @dataclass(kw_only=True)
-class Options(pretrain.Options):
-    attention: str = option("sdpa", "transformers' name for it")
+class Options(PeerFlags, pretrain.Options):
+    pass
 
 
 def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,16 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.peers.models import stock_device
 from xihe.base.console import log
+from xihe.base.flags import Flags, option
 from xihe.dataset import train_and_validation
 from xihe.hf.trainer import IGNORED, on_one_card
 from xihe.store.checkpoint import Checkpoint
 from xihe.training.options import TrainOptions
+
+
+@dataclass(kw_only=True)
+class PeerFlags(Flags):
+    attention: str = option("sdpa", "transformers' name for it")
 
 
 def arguments(config: Any, options: TrainOptions, **more: Any) -> Any:

@@ -2,9 +2,11 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
+import trl
 from torch.utils.flop_counter import FlopCounterMode
 
 import dpo
@@ -16,6 +18,8 @@ from benchmarks.peers import chats as trainer_sft
 from benchmarks.peers import dpo as trl_dpo
 from benchmarks.peers import full_sft as trl_sft
 from benchmarks.peers.models import new_model
+from benchmarks.peers.trainer import arguments
+from benchmarks.pretrained import SYSTEM, write_chats
 from benchmarks.setting import Setting
 from benchmarks.turns import in_turns
 from tests.support import MOE, TINY, random_model, write_rows
@@ -59,7 +63,7 @@ def test_a_gain_is_above_one_when_xihe_is_better_in_a_time_or_a_rate():
 
 
 def test_the_arithmetic_is_what_torch_counts_less_the_hidden_half_of_attention():
-    model, length = random_model().train(), 96  # one block of the written-out attention, which torch can count
+    model, length = random_model().train(), 32  # one block of the written-out attention, which torch can count
     with FlopCounterMode(display=False) as counter:
         model(torch.arange(length)).logits.sum().backward()
     hidden_half = 6 * TINY["num_hidden_layers"] * TINY["hidden_size"] * length
@@ -86,6 +90,34 @@ def test_trl_starts_from_our_loss_on_the_same_chats_and_pairs(tmp_path, chats, c
     assert losses == pytest.approx([losses[0]] * 3 + [0.6931, 0.6931], abs=2e-3)
 
 
+@pytest.mark.parametrize("config", [trl.SFTConfig, trl.DPOConfig])
+def test_trl_does_not_recompute_its_activations(tmp_path, monkeypatch, config):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
+    args = arguments(config, full_sft.Options(data_path=["x"], save_dir=tmp_path, device="cpu", learning_rate=1e-3))
+    assert not args.activation_checkpointing and not args.gradient_checkpointing
+
+
+def test_the_tuned_chats_are_the_tables_with_or_without_a_system_turn(tmp_path):
+    table = tmp_path / "intents.csv"
+    table.write_text("text,category\n" + "".join(f"question {n},intent {n}\n" for n in range(70)))
+    setting = Setting(table=table, question_fields="text", answer_field="category", updates=2)
+    plain, opened = (
+        [json.loads(line)["messages"] for line in write_chats(setting, system, tmp_path).read_text().splitlines()]
+        for system in (False, True)
+    )
+    assert len({question["content"] for question, _ in plain}) == 64
+    assert opened == [[{"role": "system", "content": SYSTEM}, *chat] for chat in plain]
+    with pytest.raises(UserError, match="has 70 chats"):
+        write_chats(replace(setting, updates=3), False, tmp_path)
+
+
+def test_the_memory_of_a_run_is_set_beside_its_forecast(tmp_path, documents, monkeypatch, capsys):
+    monkeypatch.setitem(shapes.SHAPES, "4.6M", shapes.SHAPES["tiny"])
+    speed.main(Setting(only="memory", text=[documents], long_steps=6, json=True, output_path=tmp_path))
+    sides = json.loads(capsys.readouterr().out)["results"][0]["sides"]
+    assert sides[OURS]["median"] == pytest.approx(sides["--dry_run"]["median"], rel=0.25)
+
+
 @pytest.mark.parametrize(("needed", "made"), [(250, [500, 400, 300, 200]), (650, [500, 600, 700]), (1001, None)])
 def test_the_shortest_run_that_reaches_the_loss_counts(monkeypatch, needed, made):
     def train(_, command):
@@ -104,7 +136,7 @@ def test_one_command_compares_a_step_and_prints_json(tmp_path, monkeypatch, caps
     speed.main(Setting(only="step", samples=2, batch_size=2, max_seq_len=16, json=True, output_path=tmp_path))
     printed = json.loads(capsys.readouterr().out)
     assert printed == json.loads((tmp_path / "speed.json").read_bytes())
-    ours, theirs, _ = printed["results"][0]["sides"].values()
+    ours, theirs = printed["results"][0]["sides"].values()
     assert len(ours["samples"]) == len(theirs["samples"]) == 2
     assert theirs["gain"] == pytest.approx(ours["median"] / theirs["median"])
 
