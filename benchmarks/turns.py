@@ -13,17 +13,10 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 
 from xihe import ROOT
+from xihe.base.devices import linux_peak_memory
 from xihe.base.errors import UserError
-
-
-def _peak_bytes(pid: int) -> int:
-    """0 except on Linux. getrusage will not do, since a child starts from its parent's peak."""
-    status = Path(f"/proc/{pid}/status")
-    found = status.exists() and re.search(r"VmHWM:\s*(\d+) kB", status.read_text())
-    return 1024 * int(found[1]) if found else 0
 
 
 class Runner:
@@ -49,7 +42,7 @@ class Runner:
             self.lines.append((self.clock, line.rstrip()))
             if line.startswith("step "):
                 os.kill(self.process.pid, signal.SIGSTOP)
-                self.peak_bytes = max(self.peak_bytes, _peak_bytes(self.process.pid))
+                self.peak_bytes = max(self.peak_bytes, linux_peak_memory(self.process.pid) or 0)
                 return True
         if code := self.process.wait():
             end = "was killed, as happens when memory runs out" if code == -signal.SIGKILL else f"ended with {code}"

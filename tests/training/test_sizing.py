@@ -1,9 +1,13 @@
+import sys
+
 import pytest
 import torch
 
 import pretrain
-from tests.support import interrupted, train, write_rows
+from benchmarks.shapes import store_random_model
+from tests.support import TINY, interrupted, run, train, train_adapter, write_rows
 from xihe.base.errors import UserError
+from xihe.model import XiheConfig
 from xihe.training import loop
 from xihe.training.objective import StepStats
 from xihe.training.sizing import print_forecast
@@ -22,25 +26,35 @@ def test_a_dry_run_writes_nothing_and_leaves_an_interrupted_run_as_it_is(tmp_pat
     train(tmp_path / "out", documents, dry_run=True, epochs=5)
     assert contents(tmp_path) == before
     printed = capsys.readouterr().out
-    assert "Dry run of 5 update(s)" in printed and "for 60 updates" in printed
+    assert "Dry run of 6 update(s)" in printed and "for 60 updates" in printed
 
 
-def test_a_dry_run_makes_the_largest_update_once_the_optimizer_has_its_state(tmp_path, monkeypatch):
-    rows = [{"text": f"{number} " + "word " * (number % 50)} for number in range(120)]
+def test_a_dry_run_meets_the_largest_batches_once_the_optimizer_has_its_state(tmp_path, monkeypatch):
+    rows = [{"question": f"{number}?", "answer": "a b " * (number % 9 + 1)} for number in range(60)]
+    rows += [{"question": "long " * 90, "answer": "no"}, {"question": "?", "answer": "long " * 70}]
     data, sizes, train_step = write_rows(tmp_path / "rows.jsonl", rows), [], loop.train_step
 
     def measuring(model, update, *rest):
-        sizes.append(len(update.batches[0].input_ids))
+        sizes.append([max(len(getattr(batch, name)) for batch in update.batches) for name in ("input_ids", "targets")])
         return train_step(model, update, *rest)
 
+    store_random_model(XiheConfig(**TINY), tmp_path)
     monkeypatch.setattr(loop, "train_step", measuring)
     for dry_run in (True, False):
-        train(tmp_path, data, max_seq_len=512, dry_run=dry_run)
-    assert sizes[1] == max(sizes[5:]) > max(sizes[5:10])
+        train_adapter(tmp_path, data, "lora", batch_size=1, accumulation_steps=3, val_ratio=0, dry_run=dry_run)
+    tokens, targets = zip(*sizes[6:], strict=True)
+    assert sizes[1] != sizes[2] and (sizes[1][0], sizes[2][1]) == (max(tokens), max(targets))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a child does not start from its parent's peak")
+def test_the_peak_memory_is_not_that_of_the_parent_process():
+    child = "import torch, xihe.base.devices as d; print(d.peak_memory(torch.device('cpu')))"
+    parent = f"import subprocess, sys; held = b'x' * 10**9; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert 5e7 < int(run([sys.executable, "-c", parent]).stdout) < 1e9
 
 
 def test_the_forecast_leaves_out_the_slow_first_updates(capsys):
-    timed = [StepStats(tokens=100, seconds=seconds) for seconds in (50.0, 9.0, 1.0, 3.0)]
+    timed = [StepStats(tokens=100, seconds=seconds) for seconds in (50.0, 9.0, 9.0, 1.0, 3.0)]
     print_forecast(timed, 1830, 183_000, torch.device("cpu"))
     text = capsys.readouterr().out
     assert "50 tokens/s" in text and "Expected: 1:01:00" in text

@@ -1,10 +1,12 @@
 """Choosing where, and in what precision, to compute."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -94,12 +96,21 @@ def device_name(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
 
 
+def linux_peak_memory(process: int | str) -> int | None:
+    """Bytes. getrusage will not do, since a child starts from its parent's peak."""
+    status = Path(f"/proc/{process}/status")
+    found = status.exists() and re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())
+    return 1024 * int(found[1]) if found else None
+
+
 def peak_memory(device: torch.device) -> int | None:
     """Bytes: the card's on CUDA, otherwise the process's. Windows does not say."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return None
+    if sys.platform == "linux":
+        return linux_peak_memory("self")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -12,12 +12,12 @@ from xihe.base.errors import UserError
 from xihe.training.objective import StepStats
 from xihe.training.options import RunOptions
 
-DRY_RUN_UPDATES = 5
+DRY_RUN_UPDATES = 6
 
 
 def print_forecast(timed: Sequence[StepStats], steps: int, tokens: float, device: torch.device) -> None:
-    """`steps` and `tokens` are the whole run's. Two updates warm everything up, and are left out of the speed."""
-    steady = sum(timed[2:] or timed[-1:], StepStats())
+    """`steps` and `tokens` are the whole run's. Three updates warm everything up, and do not count for speed."""
+    steady = sum(timed[3:] or timed[-1:], StepStats())
     speed, peak = steady.tokens / steady.seconds, peak_memory(device)
     if is_main_process():
         print(f"Dry run of {len(timed)} update(s) on {device_name(device)}. Nothing was saved.")

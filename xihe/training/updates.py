@@ -5,7 +5,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from dataclasses import replace
+from functools import partial
+from itertools import chain, cycle, islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -157,11 +159,17 @@ class DatasetUpdates(UpdateSource, Generic[DataT]):
             yield from (future.result() for future in prefetched)
 
     def trial_updates(self, count: int) -> Iterator[Update]:
-        """The second has the most tokens, and so sets the peak memory: by then the optimizer has its state."""
-        lengths: np.ndarray = self.train.samples["length"]
-        later: range = range(2, min(self.plan.steps, SEARCHED_UPDATES) + 1)
-        largest: list[int] = sorted(later, key=lambda step: lengths[self.plan.samples_of(step)].sum())[-1:]
-        return map(self.update, [1, *largest, *(step for step in later[:count] if step not in largest)][:count])
+        """After one that gives the optimizer its state come those with the most tokens and targets in a batch."""
+        plan = self.plan
+        samples: np.ndarray = self.train.samples
+
+        def largest_batch(sizes: np.ndarray, step: int) -> int:
+            batches = replace(plan.ranks, rank=0).batches(plan.samples_of(step), plan.options.batch_size)
+            return max(sizes[list(batch)].sum() for batch in batches)  # the first rank's, so that all choose alike
+
+        steps = range(1, min(plan.steps, SEARCHED_UPDATES) + 1)
+        largest = [max(steps, key=partial(largest_batch, samples[name])) for name in ("length", "targets")]
+        return map(self.update, islice(chain([1], largest, cycle(steps)), count))
 
     def validate(self, model: nn.Module, objective: Objective) -> dict[str, float]:
         return evaluate(model, self.validation, objective, self.plan.options.batch_size, self.plan.ranks)
