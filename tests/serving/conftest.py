@@ -32,7 +32,7 @@ def running(folder, key=None, load=load, **settings):
 def folder(tmp_path_factory, tuned, chats):
     """`tuned`'s Base and Instruct, and a soft prompt. Tests must not write to it."""
     folder = shutil.copytree(tuned.save_dir, tmp_path_factory.mktemp("served") / "out")
-    train_adapter(folder, chats, "prompt", max_steps=1)
+    train_adapter(folder, chats, "prompt", max_steps=40)  # after one update it may end every answer at once
     return folder
 
 

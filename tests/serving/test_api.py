@@ -4,7 +4,6 @@ import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import openai
 import pytest
@@ -65,10 +64,8 @@ def test_an_answer_ends_where_it_is_told_to(server, tokenizer, settings, expecte
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 @pytest.mark.parametrize("choice", [{"role": "Base"}, {"role": "Instruct"}, {"peft_method": "prompt"}])
 def test_a_sampled_answer_equals_that_of_chat_py(server, folder, choice):
-    model, settings = xihe.load(folder, device="cpu", **choice), {"temperature": 2, "top_p": 0.95}
-    start = partial(model.conversation, max_new_tokens=12, top_k=900, repetition_penalty=1.3, **settings)
-    settings["seed"] = next(seed for seed in range(7, 27) if start(seed=seed).chat("从前"))  # some stop at once
-    chat = start(seed=settings["seed"])
+    model, settings = xihe.load(folder, device="cpu", **choice), {"temperature": 2, "seed": 7, "top_p": 0.95}
+    chat = model.conversation(max_new_tokens=12, top_k=900, repetition_penalty=1.3, **settings)
     settings |= {"model": model.name, "max_tokens": 12, "extra_body": {"top_k": 900, "repetition_penalty": 1.3}}
     assert content(ask(server, "从前", **settings)) == chat.chat("从前") != ""
 

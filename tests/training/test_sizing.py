@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import pretrain
+import xihe
 from benchmarks.shapes import store_random_model
-from tests.support import TINY, interrupted, run, train, train_adapter, write_rows
+from tests.support import TINY, interrupted, run, train, write_rows
 from xihe.base.errors import UserError
 from xihe.model import XiheConfig
 from xihe.training import loop
@@ -41,7 +42,7 @@ def test_a_dry_run_meets_the_largest_batches_once_the_optimizer_has_its_state(tm
     store_random_model(XiheConfig(**TINY), tmp_path)
     monkeypatch.setattr(loop, "train_step", measuring)
     for dry_run in (True, False):
-        train_adapter(tmp_path, data, "lora", batch_size=1, accumulation_steps=3, val_ratio=0, dry_run=dry_run)
+        xihe.lora_sft(data, save_dir=tmp_path, batch_size=1, accumulation_steps=3, device="cpu", dry_run=dry_run)
     tokens, targets = zip(*sizes[6:], strict=True)
     assert sizes[1] != sizes[2] and (sizes[1][0], sizes[2][1]) == (max(tokens), max(targets))
 
