@@ -1,6 +1,7 @@
 """An epoch of LoRA or full SFT on a pretrained model and short real chats, against trl and another checkout of Xihe."""
 
 import random
+import shutil
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -55,16 +56,17 @@ def write_chats(setting: Setting, system: bool, folder: Path) -> Path:
 
 def tune(stage: str, system: bool, setting: Setting, folder: Path) -> list[Figure]:
     """The sides make other batches of the same chats, so only whole epochs compare. The first update is left out."""
-    role, path = store_model(setting.model_path, folder), write_chats(setting, system, folder)
+    role, path = store_model(setting.model_path, folder / "out"), write_chats(setting, system, folder)
     tokens = load_data([str(path)], role.tokenizer(), 512, "chat").summary()["tokens"]
-    flags: dict[str, Any] = {"data_path": path, "save_dir": folder, "init_from": "Instruct", "val_ratio": 0}
+    flags: dict[str, Any] = {"data_path": path, "save_dir": role.save_dir, "init_from": "Instruct", "val_ratio": 0}
     flags |= {"batch_size": BATCH, "log_interval": 1, "learning_rate": 1e-4}
     is_lora = stage == "lora_sft"
     name = "lora_name" if is_lora else "save_as"
     ours = setting.ours(stage, **flags, **{name: "Ours"}, optimizer="adamw")  # an imported model's default
     others = {"trl": setting.peer("full_sft", **flags, lora=is_lora)}
     if setting.baseline:
-        others["baseline"] = [str(setting.baseline / f"{stage}.py"), *setting.flags(**flags, **{name: "Baseline"})]
+        own = {"save_dir": shutil.copytree(role.save_dir, folder / "baseline"), name: "Baseline"}  # it stays version 1
+        others["baseline"] = [str(setting.baseline / f"{stage}.py"), *setting.flags(**flags | own)]
     work, figures = f"{stage}.py, {role.name}, {tokens / setting.updates / BATCH:.0f} tokens a chat", []
     for other, command in others.items():  # one at a time, since each may take many GB
         runners = in_turns({OURS: ours, other: command})

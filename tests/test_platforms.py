@@ -5,6 +5,7 @@ import platform
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -76,11 +77,11 @@ def test_no_import_makes_a_tensor_before_the_allocator_is_tuned():
 
 
 def test_threads_sleep_only_while_the_machine_is_crowded(monkeypatch):
-    shares, seen, spares = [0.0, 0.15, 0.6, 0.5, 0.15, 0.02, 0.9, 0.9], [], []
-    clock, waited = iter(range(100)), iter(sum(shares[:count]) for count in range(100))
+    shares, seen, spares = [0.0, 0.1, 0.6, 0.5, 0.1, 0.02, 0.9, 0.9], [], []
+    clock, totals = iter(range(100)), iter(np.cumsum([(0, 0), *((1 - share, share) for share in shares)], axis=0))
     start = contention.threads_that_sleep
     monkeypatch.setattr(contention, "perf_counter", lambda: next(clock))
-    monkeypatch.setattr(contention, "seconds_without_a_core", lambda: next(waited))
+    monkeypatch.setattr(contention, "scheduled_seconds", lambda: next(totals))
     monkeypatch.setattr(contention, "threads_that_sleep", lambda: spares.append(start()) or spares[-1])
     for _ in contention.adapt_to_contention(shares):
         seen.append(sum(not spare._shutdown for spare in spares))

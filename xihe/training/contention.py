@@ -12,20 +12,21 @@ from pathlib import Path
 from time import perf_counter
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 T = TypeVar("T")
-_INTERVAL = 0.5  # seconds between looks
-_CROWDED, _FREE = 0.2, 0.1  # of the time, the share for which a thread was ready to run but had no core
+_INTERVAL = 0.25  # seconds between looks
+_CROWDED, _FREE = 0.15, 0.05  # of the time that the threads wanted a core, the share for which they had none
 
 
-def seconds_without_a_core() -> float:
-    """Summed over this process's threads. Only Linux says, so elsewhere it is 0."""
-    total = 0
+def scheduled_seconds() -> np.ndarray:
+    """How long this process's threads have run, and have waited for a core. Only Linux says; elsewhere both are 0."""
+    totals = np.zeros(2)
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):  # the thread has just ended
-            total += int(path.read_text(encoding="ascii").split()[1])
-    return total / 1e9
+            totals += [int(field) / 1e9 for field in path.read_bytes().split()[:2]]
+    return totals
 
 
 def threads_that_sleep() -> ThreadPoolExecutor:
@@ -40,13 +41,14 @@ def threads_that_sleep() -> ThreadPoolExecutor:
 
 def adapt_to_contention(updates: Iterable[T]) -> Iterator[T]:
     """The same updates. Between them, it looks whether this process has had to wait for a core."""
-    is_crowded, looked, waited = False, perf_counter(), seconds_without_a_core()
+    is_crowded, looked, totals = False, perf_counter(), scheduled_seconds()
     with ExitStack() as sleeping:
         for update in updates:
             yield update
-            if (elapsed := perf_counter() - looked) > _INTERVAL:
-                before, looked, waited = waited, looked + elapsed, seconds_without_a_core()
-                was_crowded, is_crowded = is_crowded, (waited - before) / elapsed > (_FREE if is_crowded else _CROWDED)
+            if (now := perf_counter()) - looked > _INTERVAL:
+                before, looked, totals = totals, now, scheduled_seconds()
+                ran, waited = totals - before
+                was_crowded, is_crowded = is_crowded, waited > (ran + waited) * (_FREE if is_crowded else _CROWDED)
                 if not is_crowded:
                     sleeping.close()
                 elif not was_crowded:
