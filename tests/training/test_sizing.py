@@ -11,7 +11,7 @@ from xihe.base.errors import UserError
 from xihe.model import XiheConfig
 from xihe.training import loop
 from xihe.training.objective import StepStats
-from xihe.training.sizing import print_forecast
+from xihe.training.sizing import dry_run_updates, print_forecast
 
 
 def contents(folder):
@@ -27,7 +27,7 @@ def test_a_dry_run_writes_nothing_and_leaves_an_interrupted_run_as_it_is(tmp_pat
     train(tmp_path / "out", documents, dry_run=True, epochs=5)
     assert contents(tmp_path) == before
     printed = capsys.readouterr().out
-    assert "Dry run of 6 update(s)" in printed and "for 60 updates" in printed
+    assert "Dry run of 60 update(s)" in printed and "for 60 updates" in printed
 
 
 def test_a_dry_run_meets_the_largest_batches_once_the_optimizer_has_its_state(tmp_path, monkeypatch):
@@ -43,7 +43,7 @@ def test_a_dry_run_meets_the_largest_batches_once_the_optimizer_has_its_state(tm
     monkeypatch.setattr(loop, "train_step", measuring)
     for dry_run in (True, False):
         xihe.lora_sft(data, save_dir=tmp_path, batch_size=1, accumulation_steps=3, device="cpu", dry_run=dry_run)
-    tokens, targets = zip(*sizes[6:], strict=True)
+    tokens, targets = zip(*sizes[len(sizes) // 2 :], strict=True)
     assert sizes[1] != sizes[2] and (sizes[1][0], sizes[2][1]) == (max(tokens), max(targets))
 
 
@@ -52,6 +52,14 @@ def test_the_peak_memory_is_not_that_of_the_parent_process():
     child = "import torch, xihe.base.devices as d; print(d.peak_memory(torch.device('cpu')))"
     parent = f"import subprocess, sys; held = b'x' * 10**9; subprocess.run([sys.executable, '-c', {child!r}])"
     assert 5e7 < int(run([sys.executable, "-c", parent]).stdout) < 1e9
+
+
+@pytest.mark.parametrize(
+    ("parameters", "steps", "expected"),
+    [(10**6, 5000, 60), (10**7, 5000, 25), (10**9, 5000, 6), (10**6, 20, 20), (10**6, 1, 6)],
+)
+def test_a_dry_run_is_longer_for_a_cheaper_update(parameters, steps, expected):
+    assert dry_run_updates(parameters, 4000 * steps, steps) == expected
 
 
 def test_the_forecast_leaves_out_the_slow_first_updates(capsys):

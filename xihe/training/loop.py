@@ -17,7 +17,7 @@ from xihe.training.optimizer_state import restore_optimizer, store_optimizer
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import full_tensor, is_sharded, parallelize, process_group, sync_gradients
 from xihe.training.run import Run, RunResult
-from xihe.training.sizing import DRY_RUN_UPDATES, explain_out_of_memory, print_forecast
+from xihe.training.sizing import dry_run_updates, explain_out_of_memory, print_forecast
 from xihe.training.stage import Stage
 from xihe.training.updates import Plan, Update, UpdateSource
 
@@ -89,7 +89,8 @@ def fit(
             compiled = compile_model(model, next(source.updates(first_step=1)), objective, dtype, is_required=compiled)
 
         if options.dry_run:
-            few = source.trial_updates(DRY_RUN_UPDATES)
+            parameters = sum(weight.numel() for weight in model.parameters())
+            few = source.trial_updates(dry_run_updates(parameters, source.total_tokens, plan.steps))
             timed = [train_step(model, update, objective, optimizer, plan, StopRequest()) for update in few]
             print_forecast(list(filter(None, timed)), plan.steps, source.total_tokens, device)
             return run.result()

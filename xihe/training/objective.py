@@ -54,9 +54,7 @@ def token_losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]
 # Logits at a time. On a CPU a chunk should stay in the cache; a GPU wants few, large kernels.
 _CHUNK = {"cpu": 2**21}
 _LARGE_CHUNK = 2**27
-_MIN_ROWS = (
-    256  # in one matmul: each reads the whole head, which for a large vocabulary costs more than the cache saves
-)
+_MIN_ROWS = 256  # in a matmul, since each reads the whole head, and a large vocabulary makes that slow
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -68,16 +66,17 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, needs_grad: bool) -> Tensor:
-        few = max(1, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
-        rows = max(few, _MIN_ROWS)
+        cached_rows = max(1, _CHUNK.get(hidden.device.type, _LARGE_CHUNK) // len(weight))
+        rows = max(cached_rows, _MIN_ROWS)
         weight, losses, grad_logits = weight.to(hidden.dtype), [], []
         for chunk, chunk_targets in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
             chunk_logits = chunk @ weight.T
-            for logits, target in zip(chunk_logits.split(few), chunk_targets.split(few), strict=True):
+            for logits, target in zip(chunk_logits.split(cached_rows), chunk_targets.split(cached_rows), strict=True):
                 log_probs = logits.log_softmax(dim=1, dtype=torch.float32).gather(1, target)
                 losses.append(-log_probs[:, 0])
                 if needs_grad:  # p - 1 is taken in fp32, since for a confident prediction it would round to zero
-                    torch.softmax(logits, dim=1, out=logits).scatter_(1, target, log_probs.expm1().to(logits.dtype))
+                    probs = torch.softmax(logits, 1, logits.dtype, out=logits if logits.is_cpu else None)
+                    logits.copy_(probs).scatter_(1, target, log_probs.expm1().to(logits.dtype))
             if needs_grad:
                 grad_logits.append(chunk_logits)  # overwritten above
         ctx.save_for_backward(hidden, weight, *grad_logits)

@@ -12,7 +12,12 @@ from xihe.base.errors import UserError
 from xihe.training.objective import StepStats
 from xihe.training.options import RunOptions
 
-DRY_RUN_UPDATES = 6
+_DRY_RUN_FLOPS = 6e12  # a quarter of a minute on two fast cores
+
+
+def dry_run_updates(parameters: int, tokens: float, steps: int) -> int:
+    """As many as are cheap, since memory grows over a run's first few dozen. `tokens` and `steps` are the run's."""
+    return max(6, min(60, steps, round(_DRY_RUN_FLOPS / (6 * parameters * tokens / steps))))
 
 
 def print_forecast(timed: Sequence[StepStats], steps: int, tokens: float, device: torch.device) -> None:
