@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from xihe.base.interrupts import Interrupted
 from xihe.data.batch import Batch, in_batches
 from xihe.model import XiheForCausalLM
 
@@ -78,7 +79,11 @@ def process_group(device: torch.device) -> Iterator[None]:
         backend = choose_backend(device.type, dist.is_nccl_available())
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
         atexit.register(dist.destroy_process_group)
-    yield
+    try:
+        yield
+    except Interrupted:  # all ranks stop together. One that left at once could exit while gloo still holds its tensors
+        ranks.barrier()
+        raise
     ranks.barrier()  # no rank goes on to read the result before the first has written it
 
 
