@@ -70,7 +70,7 @@ def converse(conversation: Conversation) -> None:
 
 
 def main(options: Options) -> str | None:
-    model = options.load()
+    model = options.load(keep_module=False)
     conversation = Conversation(model, options, options.system)
     mode = "chat" if model.is_chat else "text continuation"
     log(f"{model.name} on {device_of(model.module)}: {mode}, {model.context} tokens of context")

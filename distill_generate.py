@@ -10,11 +10,10 @@ from typing import Any
 
 from xihe.base.cli import run
 from xihe.base.console import log, progress_bar
-from xihe.base.devices import DEVICE_HELP, choose_device, choose_dtype
+from xihe.base.devices import DEVICE_HELP, choose_device
 from xihe.base.errors import UserError
 from xihe.base.files import fingerprint
 from xihe.base.flags import option
-from xihe.data.batch import in_batches
 from xihe.data.chatml import as_plain_turns
 from xihe.data.fields import NO_FIELDS
 from xihe.data.formats import format_of
@@ -26,8 +25,11 @@ from xihe.data.reader import Skipped, read_records
 from xihe.data.records import Chat, Document, Turn
 from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
-from xihe.inference.generate import CausalLM, Reply, decode_steps
-from xihe.inference.sampling import Decoding, GreedyByDefault
+from xihe.inference.batch import CausalLM, Reply, Row, RunningBatch
+from xihe.inference.fused import for_decoding
+from xihe.inference.generate import as_they_finish
+from xihe.inference.products import DTYPE_HELP, DecodingDType, foreign_dtype
+from xihe.inference.sampling import GreedyByDefault, Sampler
 from xihe.objectives.distillation import TeacherOptions
 from xihe.store.artifact import short_name
 from xihe.store.checkpoint import Checkpoint
@@ -41,8 +43,9 @@ class Options(GreedyByDefault, TeacherOptions, DataOptions):
 
     output_path: Path = option(Path("data/sft_distilled.jsonl"), "JSONL file to write or continue", alias="out_path")
     max_samples: int | None = option(None, "ask only the first N distinct questions", alias="num_samples", at_least=1)
-    batch_size: int = option(8, "questions per batch", at_least=1)
+    batch_size: int = option(8, "questions answered at once", at_least=1)
     device: str = option("auto", DEVICE_HELP)
+    dtype: DecodingDType = option("auto", DTYPE_HELP)
 
 
 def key_of(question: Chat) -> str:
@@ -90,29 +93,25 @@ def answers(
     model: CausalLM, context: int, tokenizer: Tokenizer, asked: Iterator[Chat], options: Options
 ) -> Iterator[Any]:
     """Yield (question, answer, outcome) as each one finishes."""
+    batch = RunningBatch(model, tokenizer.stop_ids)
     while group := list(islice(asked, SORTED_TOGETHER * options.batch_size)):
-        waiting = sorted(
-            ((Reply(tokenizer.chat_prompt(chat.turns, chat.tools)), chat) for chat in group),
-            key=lambda e: len(e[0].prompt),
-        )
-        while waiting and len(waiting[-1][0].prompt) + options.max_new_tokens > context:
-            yield waiting.pop()[1], "", "too long for the teacher"
-        for batch in in_batches(waiting, options.batch_size):
-            for _ in decode_steps(model, [reply for reply, _ in batch], options, tokenizer.stop_ids):
-                for reply, question in (entry for entry in batch if entry[0].finish):
-                    text = "".join(tokenizer.stream(reply.tokens)).strip()
-                    yield question, text, "cut off" if reply.finish == "length" else "kept" if text else "empty"
-                batch = [entry for entry in batch if not entry[0].finish]
+        chats = {Row(Reply(tokenizer.chat_prompt(chat.turns, chat.tools)), Sampler(options)): chat for chat in group}
+        rows = sorted(chats, key=lambda row: row.length)
+        while rows and rows[-1].max_length > context:
+            yield chats[rows.pop()], "", "too long for the teacher"
+        for row in as_they_finish(batch, rows, options.batch_size):
+            text = tokenizer.decode(row.reply.tokens).strip()
+            yield chats[row], text, "cut off" if row.reply.finish == "length" else "kept" if text else "empty"
 
 
 def load_teacher(options: Options, saved: Checkpoint | None, tokenizer: Tokenizer) -> tuple[CausalLM, int]:
     """The model, and its context."""
     device = choose_device(options.device)
     if saved:
-        return saved.load().to(device), saved.facts().max_seq_len
+        return for_decoding(saved.load(), device, options.dtype), saved.facts().max_seq_len
     from xihe.hf.models import load_model  # imports transformers
 
-    foreign = load_model(str(options.teacher_path), device, choose_dtype("auto", device), options.teacher_4bit)
+    foreign = load_model(str(options.teacher_path), device, foreign_dtype(options.dtype, device), options.teacher_4bit)
     return (model := HFModel(foreign.eval(), tokenizer.vocab_size)), model.context
 
 
@@ -129,7 +128,10 @@ def main(options: Options) -> Path:
         tokenizer, mark = load_tokenizer(name), {"teacher": short_name(name)}
     kept, notes = Journal.with_notes(path, mark)
     # A question that failed is asked again only with other settings, which might give another answer.
-    settings = fingerprint(mark, options.teacher_4bit, [getattr(options, name) for name in vars(Decoding())])
+    names = ("decode_strategy", "max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    penalties = [options.frequency_penalty, options.presence_penalty]
+    decoding = [getattr(options, name) for name in names] + penalties * any(penalties)
+    settings = fingerprint(mark, options.teacher_4bit, decoding)
 
     with kept.lock():
         outcomes = {}

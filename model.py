@@ -159,11 +159,14 @@ class Packing:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, prefix: Tensor | None) -> Tensor:
-    """q, k and v are [B, H, L, D]. No mask means causal. Every query also sees `prefix`, [2, kv heads, P, D]."""
+    """q, k and v are [B, H, L, D]. `mask` is added to the scores, and None means causal.
+
+    Every query also sees `prefix`, [2, kv heads, P, D].
+    """
     if prefix is not None:
         if mask is None:
-            mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).tril()
-        mask = F.pad(mask, (prefix.size(2), 0), value=True)
+            mask = q.new_full((q.size(2), k.size(2)), -math.inf).triu(1)
+        mask = F.pad(mask, (prefix.size(2), 0))
         k, v = prepend(prefix[0], k), prepend(prefix[1], v)
     if q.is_cuda:
         k, v = repeat_heads(k, q), repeat_heads(v, q)
@@ -288,6 +291,7 @@ class XiheForCausalLM(nn.Module):
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False
+        self.cache_dtype: torch.dtype | None = None  # None: that of the hidden states
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -393,15 +397,16 @@ class XiheForCausalLM(nn.Module):
         return (self.lm_head or self.embed_tokens).weight
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return KVCache(self.config, rows, capacity, like=self.norm.weight)
+        return KVCache(self.config, rows, capacity, self.cache_dtype or self.norm.weight.dtype, self.norm.weight.device)
 
 
 class KVCache:
     """Keys and values for a batch of sequences, allocated once. Each row fills at its own pace."""
 
-    def __init__(self, config: XiheConfig, rows: int, capacity: int, like: Tensor) -> None:
-        shape = (config.num_hidden_layers, rows, config.num_key_value_heads, capacity, config.head_dim)
-        self.keys, self.values = like.new_zeros(shape), like.new_zeros(shape)
+    def __init__(self, config: XiheConfig, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        shape = (2, config.num_hidden_layers, rows, capacity, config.num_key_value_heads, config.head_dim)
+        self.both = torch.zeros(shape, dtype=dtype, device=device)
+        self.keys, self.values = self.both[0], self.both[1]
         self.capacity = capacity
         self.filled = [0] * rows
 
@@ -413,44 +418,70 @@ class KVCache:
         self.filled = after
         return CachedPacking(lengths, before, self)
 
-    def take_row(self, row: int, source: KVCache, source_row: int) -> None:
-        """Move a sequence here, from this cache or another, and leave its old row free for a new one."""
-        length = source.filled[source_row]
-        for ours, theirs in ((self.keys, source.keys), (self.values, source.values)):
-            ours[:, row, :, :length] = theirs[:, source_row, :, :length]
-        self.filled[row], source.filled[source_row] = length, 0
+    def copy_row(self, row: int, source: KVCache, source_row: int, without: int = 0) -> None:
+        """Copy a sequence here, from this cache or another, `without` so many of its last tokens."""
+        length = self.filled[row] = source.filled[source_row] - without
+        self.both[:, :, row, :length] = source.both[:, :, source_row, :length]
+
+    def clear_row(self, row: int) -> None:
+        self.filled[row] = 0
 
 
 class CachedPacking(Packing):
-    """New tokens that continue the rows of a cache."""
+    """New tokens that continue the rows of a cache. One pass may read prompts and continue answers."""
 
     def __init__(self, lengths: Sequence[int], before: list[int], cache: KVCache) -> None:
-        device = cache.keys.device
-        super().__init__(lengths, device)
-        busy = [row for row, length in enumerate(lengths) if length]
-        self.span = slice(busy[0], busy[-1] + 1)  # idle rows at either end cost nothing
-        self.cache, self.end = cache, max(cache.filled[self.span])
-        starts = to_device(torch.tensor(before[self.span]), device)
-        self.rows = self.sample - busy[0]  # [T] a token's row in the span
-        self.slots = self.positions  # [T] its place among that row's new tokens
-        self.positions = starts[self.rows] + self.slots
-        # A query sees the keys up to its own absolute position, so the mask is right for any number of new tokens.
-        query_positions = starts[:, None] + torch.arange(max(lengths), device=device)
-        self.mask = torch.arange(self.end, device=device) <= query_positions[:, None, :, None]  # [B, 1, L, end]
+        super().__init__(lengths, cache.keys.device)
+        self.positions = self.positions + to_device(torch.tensor(before), cache.keys.device)[self.sample]
+        # Neighbours share an attention call if each has one new token, or if each has a few. Idle rows cost nothing.
+        kinds = [min(length, 2) if length <= 64 else -1 - row for row, length in enumerate(lengths)]
+        runs = [list(rows) for kind, rows in groupby(range(len(lengths)), kinds.__getitem__) if kind]
+        spans = [slice(run[0], run[-1] + 1) for run in runs]
+        self.counts = [sum(lengths[span]) for span in spans]
+        self.groups = [
+            CachedRows(cache, span, lengths[span], positions, max(cache.filled[span]))
+            for span, positions in zip(spans, self.positions.split(self.counts), strict=True)
+        ]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
-        keys, values = self.cache.keys[layer, self.span], self.cache.values[layer, self.span]
-        if len(q) == 1 and prefix is None:  # one stream's next token sees all: no rows to sort out, and no mask
-            keys[:, :, self.end - 1], values[:, :, self.end - 1] = k, v
-            keys, values = keys[:, :, : self.end], values[:, :, : self.end]
-            queries = q.view(1, keys.size(1), -1, q.size(2))  # [1, kv heads, the heads that share one, D]
-            return F.scaled_dot_product_attention(queries, keys, values).reshape(q.shape)
-        keys[self.rows, :, self.positions] = k.to(keys.dtype)
-        values[self.rows, :, self.positions] = v.to(values.dtype)
-        queries = keys.new_zeros(len(keys), q.size(1), max(self.lengths), q.size(2))
-        queries[self.rows, :, self.slots] = q.to(keys.dtype)
-        output = attention(queries, keys[:, :, : self.end], values[:, :, : self.end], self.mask, prefix)
-        return output[self.rows, :, self.slots]
+        if len(self.groups) == 1:
+            return self.groups[0].attend(layer, q, k, v, prefix)
+        parts = zip(self.groups, *(x.split(self.counts) for x in (q, k, v)), strict=True)
+        return torch.cat([group.attend(layer, q, k, v, prefix) for group, q, k, v in parts])
+
+
+class CachedRows:
+    """Neighbouring rows of a cache. They store their new keys and values, and attend to their first `end`."""
+
+    def __init__(self, cache: KVCache, span: slice, lengths: Sequence[int], positions: Tensor, end: int) -> None:
+        self.positions, self.shape = positions, (len(lengths), max(lengths))
+        rows = self.places = torch.arange(len(positions), device=positions.device)  # [T] each token's among [B, L]
+        if max(lengths) > 1:
+            padded = Packing(lengths, positions.device)
+            rows, self.places = padded.sample, padded.sample * max(lengths) + padded.positions
+        self.slots = rows * cache.capacity + positions  # [T] each token's place in the cache
+        both = cache.keys, cache.values
+        self.stores = [x[:, span].flatten(1, 2).unbind() for x in both]  # per layer, [B x capacity, kv, D]
+        self.seen = [x[:, span, :end].transpose(2, 3).unbind() for x in both]  # per layer, [B, kv, end, D]
+        # A query sees the keys up to its own position, so the mask is right for any number of new tokens.
+        is_seen = torch.arange(end, device=rows.device) <= self.padded(positions)[:, None, :, None]  # [B, 1, L, end]
+        self.mask = torch.where(is_seen, 0.0, -math.inf).to(cache.keys.dtype)
+
+    def padded(self, x: Tensor) -> Tensor:
+        """From [T, ...] to [B, L, ...]."""
+        return x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy_(0, self.places, x).unflatten(0, self.shape)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+        keys, values = self.seen[0][layer], self.seen[1][layer]
+        if v.dtype != values.dtype or torch.is_grad_enabled():  # no gradient flows through a cache
+            q, k, v = (x.detach().to(values.dtype) for x in (q, k, v))
+        self.stores[0][layer].index_copy_(0, self.slots, k)
+        self.stores[1][layer].index_copy_(0, self.slots, v)
+        if self.shape[1] == 1 and prefix is None:  # the heads that share keys go as more queries, [B, kv, H / kv, D]
+            queries = q.view(*k.shape[:2], -1, k.shape[2])
+            return F.scaled_dot_product_attention(queries, keys, values, self.mask).reshape(q.shape)
+        y = attention(self.padded(q).transpose(1, 2), keys, values, self.mask, prefix)
+        return y.transpose(1, 2).flatten(0, 1).index_select(0, self.places)
 
 
 # Kernels for particular devices

@@ -15,7 +15,7 @@ def main(options: Options) -> None:
     key, device = key_for(options.host), choose_device(options.device)
     from xihe.serving.server import Server  # imports fastapi and uvicorn
 
-    server = Server(options, key, lambda served: served.saved.load().to(device))
+    server = Server(options, key, lambda served: served.load(device, options.dtype))
     log(f"Serving {options.save_dir} on {device}, {'with' if key else 'without'} a key. xihe is {server.default.name}.")
     log("The chat page is at this address, and the API under its /v1. Ctrl-C stops the server.")
     print(server.url, flush=True)

@@ -147,14 +147,14 @@ def test_empty_answers_and_questions_too_long_are_counted(ask, monkeypatch):
 
 
 def test_the_context_of_a_longer_chat_is_kept(ask, tmp_path, monkeypatch):
-    prompts, steps = [], distill_generate.decode_steps
+    prompts, steps = [], distill_generate.as_they_finish
 
-    def answer_the_last_question(model, replies, *settings):  # the teacher knows no longer chats
-        prompts.append(prompt := replies[0].prompt)
-        replies[0].prompt = prompt[[at for at, token in enumerate(prompt) if token == 1][-2] :]
-        return steps(model, replies, *settings)
+    def answer_the_last_question(batch, rows, *settings):  # the teacher knows no longer chats
+        prompts.append(prompt := rows[0].reply.prompt)
+        rows[0].reply.prompt = prompt[[at for at, token in enumerate(prompt) if token == 1][-2] :]
+        return steps(batch, rows, *settings)
 
-    monkeypatch.setattr(distill_generate, "decode_steps", answer_the_last_question)
+    monkeypatch.setattr(distill_generate, "as_they_finish", answer_the_last_question)
     row = {"system": "S", "messages": [*as_messages("First", "Earlier"), *as_messages("1+1=?", "Old")]}
     row["messages"][1]["loss"] = False
     ((*context, answer),) = ask(data_path=[write_rows(tmp_path / "long.jsonl", [row])])

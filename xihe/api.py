@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
-from xihe.base.devices import DEVICE_HELP, choose_device
+from xihe.base.devices import DEVICE_HELP, choose_device, device_of
 from xihe.base.errors import UserError
 from xihe.base.flags import from_keywords, option
-from xihe.data.batch import in_batches
 from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow, Chat, Turn
 from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
-from xihe.inference.generate import Reply, decode_steps, generate, within_context
-from xihe.inference.sampling import Decoding
+from xihe.inference.batch import Reply, Row, RunningBatch
+from xihe.inference.fused import for_decoding, is_for_decoding
+from xihe.inference.generate import as_they_finish, stream_tokens, within_context
+from xihe.inference.prefixes import RecentSequences
+from xihe.inference.products import DTYPE_HELP, DecodingDType, foreign_dtype
+from xihe.inference.sampling import Decoding, Sampler
 from xihe.model import XiheForCausalLM
 from xihe.store.find import RoleOptions
 
@@ -45,6 +48,10 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     context: int  # tokens for prompt and answer together
     is_chat: bool
+    dtype: DecodingDType = "auto"
+
+    def __post_init__(self) -> None:
+        self._decoder, self._recent, self._made_from = self.module, RecentSequences(), list[object]()
 
     def chat(self, prompt: Prompt, *, system: str | None = None, **decoding: Any) -> str:
         """One answer. Nothing is remembered between calls: for that, pass messages or use `conversation`."""
@@ -68,10 +75,10 @@ class Model:
         if isinstance(prompts, str) or batch_size < 1:
             raise UserError("generate takes a list of prompts and a batch_size of 1 or more. For one prompt, use chat")
         settings, encoded = from_keywords(Decoding, decoding), [self._encode(prompt, system) for prompt in prompts]
-        within_context(settings, max(encoded, key=len, default=[]), self.context)  # refuse before any work
-        replies: list[Reply] = []
-        for batch in in_batches(encoded, batch_size):
-            replies += generate(self.module, batch, settings, self.tokenizer.stop_ids, self.context)
+        replies = [Reply(prompt) for prompt in encoded]
+        rows = [self._row(reply, settings) for reply in replies]  # which refuses a prompt before any work
+        for _ in as_they_finish(self._new_batch(), rows, batch_size):
+            pass
         self._warn_if_cut_off(replies)
         return ["".join(self.tokenizer.stream(reply.tokens)) for reply in replies]
 
@@ -96,9 +103,21 @@ class Model:
         return self.tokenizer.text_prompt(turns[0].content)
 
     def _decode(self, reply: Reply, decoding: Decoding) -> Iterator[str]:
-        decoding = within_context(decoding, reply.prompt, self.context)
-        steps = decode_steps(self.module, [reply], decoding, self.tokenizer.stop_ids)
-        return filter(None, self.tokenizer.stream(reply.tokens[-1] for _ in steps))
+        row = self._row(reply, decoding)
+        return filter(None, self.tokenizer.stream(stream_tokens(self._new_batch(), row)))
+
+    def _row(self, reply: Reply, decoding: Decoding) -> Row:
+        return Row(reply, Sampler(within_context(decoding, reply.prompt, self.context)))
+
+    def _new_batch(self) -> RunningBatch:
+        """Answers come from a copy of the module that is laid out for decoding, and is made again when that changes."""
+        module = self.module
+        state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in module.parameters()]
+        if state != self._made_from:
+            is_plain = isinstance(module, XiheForCausalLM) and not is_for_decoding(module)
+            self._decoder = for_decoding(module, device_of(module), self.dtype) if is_plain else module
+            self._recent, self._made_from = RecentSequences(), list(state)
+        return RunningBatch(self._decoder, self.tokenizer.stop_ids, self._recent)
 
     def _warn_if_cut_off(self, replies: Sequence[Reply]) -> None:
         if self.is_chat and (cut := sum(reply.finish == "length" for reply in replies)):
@@ -149,24 +168,29 @@ class LoadOptions(RoleOptions):
     model_path: str | None = option(None, "use a Hugging Face model or peft adapter instead: a folder or hub name")
     max_seq_len: int | None = option(None, "context in tokens (default: as trained)", at_least=2, at_most=32768)
     device: str = option("auto", DEVICE_HELP)
+    dtype: DecodingDType = option("auto", DTYPE_HELP)
 
-    def load(self) -> Model:
+    def load(self, keep_module: bool = True) -> Model:
+        """Without `keep_module`, the fp32 weights are let go, and the module is the copy that decodes."""
         device = choose_device(self.device)
         if not self.model_path:
             saved = self.find()
-            module, facts = saved.load().to(device), saved.facts()
-            return Model(saved.label, module, saved.tokenizer(), self.max_seq_len or facts.max_seq_len, facts.chat)
+            module, facts = saved.load(), saved.facts()
+            module = module.to(device) if keep_module else for_decoding(module, device, self.dtype)
+            context = self.max_seq_len or facts.max_seq_len
+            return Model(saved.label, module, saved.tokenizer(), context, facts.chat, self.dtype)
         if self.model_name or self.role or self.peft_method or self.adapter_name:
             raise UserError("--model_path names the whole model. A peft adapter goes there, or in --adapter_path")
         from xihe.hf.models import load_for_inference  # imports transformers
 
-        foreign, tokenizer, is_chat = load_for_inference(self.model_path, self.adapter_path, device)
+        dtype = foreign_dtype(self.dtype, device)
+        foreign, tokenizer, is_chat = load_for_inference(self.model_path, self.adapter_path, device, dtype)
         return Model(self.model_path, foreign, tokenizer, self.max_seq_len or foreign.context, is_chat)
 
 
 def load(save_dir: str | PathLike[str] = "out", role: str | None = None, **flags: Any) -> Model:
     """Load a role (Instruct), an adapter (LoRA-Poems), or either by its full name (Xihe-5M-CPT).
 
-    `flags` are chat.py's: model_name, peft_method, adapter_name, adapter_path, model_path, max_seq_len and device.
+    `flags` are chat.py's: model_name, peft_method, adapter_name, adapter_path, model_path, max_seq_len, device, dtype.
     """
     return from_keywords(LoadOptions, {"save_dir": save_dir, "role": role, **flags}).load()

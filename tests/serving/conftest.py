@@ -4,6 +4,7 @@ from threading import Thread
 
 import openai
 import pytest
+import torch
 
 from tests.support import train_adapter
 from xihe.serving.options import ServingOptions
@@ -11,7 +12,7 @@ from xihe.serving.server import Server
 
 
 def load(served):
-    return served.saved.load()
+    return served.load(torch.device("cpu"), "auto")
 
 
 @contextmanager

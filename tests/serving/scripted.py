@@ -11,13 +11,13 @@ from xihe.data.tokenizer import Tokenizer
 
 
 class ScriptedModel:
-    """Says `text` once to a lone request, and then stops. With no text, it says "a" to everyone for ever."""
+    """Says `text` to everyone, and then stops. With no text, it says "a" for ever. Its cache holds the token ids."""
 
     def __init__(self, text=None):
         inner, self.tokenizer = random_model(), Tokenizer.load()
         self.new_cache, self.parameters, self.num_tokens = inner.new_cache, inner.parameters, 6400
         self.script = text and [*self.tokenizer.encode(text), self.tokenizer.special["<|im_end|>"]]
-        self.said, self.prompts, self.failure = 0, [], None
+        self.passes, self.prompts, self.failure = 0, [], None
 
     def load(self, served):
         return self
@@ -25,16 +25,21 @@ class ScriptedModel:
     def __call__(self, input_ids, lengths, cache, logits_at):
         if self.failure:
             raise self.failure
-        if max(lengths) > 1:
-            self.prompts.append(self.tokenizer.decode(input_ids.tolist(), show_control=True))
-            self.said = 0
-        if self.script:
-            token = self.script[self.said]
-        else:
-            (token,) = self.tokenizer.encode("a")
+        packing = cache.extend(lengths)
+        cache.keys[0, packing.sample, packing.positions, 0, 0] = input_ids.float()
+        places = zip(packing.sample[logits_at].tolist(), packing.positions[logits_at].tolist(), strict=True)
+        tokens = [self.after(cache.keys[0, row, : place + 1, 0, 0].long().tolist()) for row, place in places]
+        self.passes += 1
+        if not self.script:
             time.sleep(0.01)
-        self.said += 1
-        return SimpleNamespace(logits=100 * F.one_hot(torch.tensor([token] * len(logits_at)), 6400))
+        return SimpleNamespace(logits=100 * F.one_hot(torch.tensor(tokens, dtype=torch.long), 6400))
+
+    def after(self, sequence):
+        script = self.script or self.tokenizer.encode("a") * 2
+        said = max(count for count in range(len(script)) if not count or sequence[-count:] == script[:count])
+        if not said:
+            self.prompts.append(self.tokenizer.decode(sequence, show_control=True))
+        return script[said]
 
 
 def eventually(condition):

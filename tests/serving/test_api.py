@@ -166,7 +166,7 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_place(start, stream):
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        assert eventually(lambda: scripted.said > 2)
+        assert eventually(lambda: scripted.passes > 2)
         with pytest.raises(openai.RateLimitError):
             ask(server, stream=stream)
     short = {"prompt": "go on", "max_tokens": 1}

@@ -7,7 +7,7 @@ import pytest
 from tests.serving.scripted import ScriptedModel
 from tests.support import random_model, save_model
 from xihe.base.errors import UserError
-from xihe.inference.generate import Reply, Row
+from xihe.inference.batch import Reply, Row
 from xihe.inference.sampling import Decoding, Sampler
 from xihe.serving.catalog import Catalog
 from xihe.serving.engine import Engine, Job
@@ -41,7 +41,7 @@ def test_requests_share_passes_up_to_the_batch_limit_and_the_queue_is_bounded(mo
         submit(engine, models[0])
     step(engine, 4)
     assert [len(job.heard) for job in jobs] == [5, 5, 0]
-    assert scripted.said == 1 + 4  # the passes since the second prompt
+    assert scripted.passes == 1 + 4  # the passes since the second prompt
     step(engine, 4)
     assert jobs[2].heard[-1].finish == "length"
 

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from xihe.base.console import log, progress_bar
-from xihe.data.batch import in_batches
+from xihe.base.devices import device_of
 from xihe.data.chatml import answer_text, as_plain_turns
 from xihe.data.formats import format_of
 from xihe.data.prompts import PROMPT_LAYOUTS, Prompt, as_prompts, read_prompt
 from xihe.data.records import Chat, Turn
 from xihe.evaluation.grading import Grader
 from xihe.evaluation.task import Entry, Scores, Task, count_fitting, read_entry
-from xihe.inference.generate import Reply, decode_steps
+from xihe.inference.batch import Reply, Row, RunningBatch
+from xihe.inference.fused import for_decoding
+from xihe.inference.generate import as_they_finish
+from xihe.inference.sampling import Sampler
 from xihe.model import XiheForCausalLM
 from xihe.store.seen import question_hashes
 
@@ -73,10 +76,11 @@ class Answers(Task):
     def _replies(self, model: XiheForCausalLM, chat: bool) -> list[Reply]:
         """Prompts of like length share a batch."""
         options, replies = self.entry.options, [Reply(self._tokens(prompt.chat, chat)) for prompt in self.prompts]
-        batches = in_batches(sorted(replies, key=lambda reply: len(reply.prompt)), options.batch_size or 32)
-        for batch in progress_bar(iterable=batches, desc="answering", unit=" batches"):
-            for _ in decode_steps(model, batch, options, self.entry.tokenizer.stop_ids):
-                pass
+        rows = (Row(reply, Sampler(options)) for reply in sorted(replies, key=lambda reply: len(reply.prompt)))
+        batch = RunningBatch(for_decoding(model, device_of(model), options.dtype), self.entry.tokenizer.stop_ids)
+        finished = as_they_finish(batch, rows, options.batch_size or 32)
+        for _ in progress_bar(iterable=finished, total=len(replies), desc="answering", unit=" answers"):
+            pass
         return replies
 
     def score(self, model: XiheForCausalLM, chat: bool) -> Scores:

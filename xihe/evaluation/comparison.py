@@ -99,11 +99,12 @@ class Comparison:
     def decoding(self) -> dict[str, Any]:
         """The settings that shaped the answers."""
         settings = {name: getattr(self.options, name) for name in vars(Decoding())}
+        unused = [name for name in ("frequency_penalty", "presence_penalty") if not settings[name]]
         if is_greedy(self.options):
-            return {"decode_strategy": "greedy"} | {
-                key: settings[key] for key in ("max_new_tokens", "repetition_penalty")
-            }
-        return settings
+            settings["decode_strategy"], unused = "greedy", [*unused, "temperature", "top_k", "top_p", "seed"]
+        if self.options.dtype != "auto":
+            settings["dtype"] = self.options.dtype
+        return {name: value for name, value in settings.items() if name not in unused}
 
     def as_json(self) -> dict[str, Any]:
         """`results` has every model on every entry. A lone result is repeated at the top level."""

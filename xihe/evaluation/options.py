@@ -9,6 +9,7 @@ from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint
 from xihe.base.flags import option
 from xihe.data.options import ReadOptions
+from xihe.inference.products import DTYPE_HELP, DecodingDType
 from xihe.inference.sampling import GreedyByDefault
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import RoleOptions, Saved, find_saved, saved_files
@@ -35,8 +36,9 @@ class EvalOptions(GreedyByDefault, ReadOptions, RoleOptions):
     max_new_tokens: int = option(128, "longest answer", at_least=1, at_most=32768)
     seed: int | None = option(0, "for --max_samples, and for each prompt's sampling", at_least=0, below=2**63)
 
-    batch_size: int | None = option(None, "changes no result (default: 8, and 32 for prompts)", at_least=1)
+    batch_size: int | None = option(None, "changes only the rounding (default: 8, and 32 for prompts)", at_least=1)
     device: str = option("auto", DEVICE_HELP)
+    dtype: DecodingDType = option("auto", f"{DTYPE_HELP}. Losses are always in float32")
     json: bool = option(False, "print one JSON object instead of the table")
     report: Path | None = option(None, "also write one self-contained HTML page here")
 

@@ -10,7 +10,6 @@ import transformers
 from packaging.version import Version
 
 from xihe.base.console import is_main_process, log
-from xihe.base.devices import choose_dtype
 from xihe.base.errors import UserError
 from xihe.convert.source import ADAPTER_CONFIG, base_of, opening
 from xihe.convert.tokenizer import from_transformers
@@ -79,7 +78,9 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype, four_bit: bo
     return model
 
 
-def load_for_inference(name: str, adapter: Path | None, device: torch.device) -> tuple[HFModel, Tokenizer, bool]:
+def load_for_inference(
+    name: str, adapter: Path | None, device: torch.device, dtype: torch.dtype = torch.float32
+) -> tuple[HFModel, Tokenizer, bool]:
     """`name` is a model, or an adapter's folder, which names its base. Also says whether it answers chats."""
     if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise UserError(f"{adapter} is not a peft adapter's folder. A .pth adapter goes with --save_dir instead")
@@ -95,7 +96,7 @@ def load_for_inference(name: str, adapter: Path | None, device: torch.device) ->
             f"(see out/replaced/).\nUse: --model_path THE_RIGHT_BASE --adapter_path {adapter}"
         )
     tokenizer, is_chat = _tokenizer(name)
-    model = load_model(name, device, choose_dtype("auto", device), metadata.get("four_bit", False))
+    model = load_model(name, device, dtype, metadata.get("four_bit", False))
     if adapter:
         from peft import PeftModel
 

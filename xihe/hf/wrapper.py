@@ -27,12 +27,20 @@ def _unpad(output: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
 
 @dataclass
 class _Cache:
-    rows: list[int]  # those that are still being decoded
+    rows: list[int]  # where each of the engine's rows lies in the next two
     inner: Any = None  # transformers' own
     mask: Any = None  # [rows, tokens so far]
 
+    def copy_row(self, row: int, source: "_Cache", source_row: int) -> None:
+        self.rows[row] = self.rows[source_row]
+
+    def clear_row(self, row: int) -> None:
+        """The next pass drops every row that gets no token."""
+
 
 class HFModel(nn.Module):
+    needs_fixed_batches = True
+
     def __init__(self, model: Any, num_tokens: int | None = None) -> None:
         super().__init__()
         self.num_tokens: int = num_tokens or model.get_input_embeddings().num_embeddings
@@ -68,13 +76,10 @@ class HFModel(nn.Module):
         if cache.inner is not None:
             # peft puts its virtual tokens before whatever it is given, so only the first call goes through it.
             model = model.get_base_model() if hasattr(model, "get_base_model") else model
-            unfinished = [place for place, row in enumerate(cache.rows) if lengths[row]]
-            if len(unfinished) < len(cache.rows):
+            unfinished = cache.rows[: len(new)]
+            if len(unfinished) < len(cache.mask):
                 cache.inner.reorder_cache(torch.tensor(unfinished, device=ids.device))
-            cache.rows, mask = (
-                [cache.rows[place] for place in unfinished],
-                torch.cat([cache.mask[unfinished], mask], dim=1),
-            )
+            cache.rows, mask = list(range(len(new))), torch.cat([cache.mask[unfinished], mask], dim=1)
         inputs = {"input_ids": ids, "cache": cache.inner, "use_cache": True, "logits_to_keep": 1}
         if len(lengths) > 1:
             inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.size(1) :]}

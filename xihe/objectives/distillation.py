@@ -12,7 +12,7 @@ from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.data.batch import Batch
 from xihe.data.tokenizer import Tokenizer
-from xihe.inference.generate import CausalLM
+from xihe.inference.batch import CausalLM
 from xihe.model import XiheForCausalLM
 from xihe.objectives.alignment import AlignedBatch
 from xihe.store.checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from xihe.base.errors import UserError
-from xihe.inference.generate import Row
+from xihe.inference.batch import Row
 from xihe.serving.access import check_access
 from xihe.serving.catalog import Catalog, ServedModel
 from xihe.serving.engine import Engine, Job, Token, as_api_error

@@ -7,8 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
 
+import torch
+
 from xihe.base.errors import UserError
 from xihe.data.tokenizer import Tokenizer
+from xihe.inference.fused import for_decoding
+from xihe.inference.products import DecodingDType
+from xihe.model import XiheForCausalLM
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
 from xihe.store.adapter import StoredAdapter
@@ -41,6 +46,12 @@ class ServedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return self.saved.tokenizer()
+
+    def load(self, device: torch.device, dtype: DecodingDType) -> XiheForCausalLM:
+        """A role and the adapters on it share its weights in memory."""
+        path = (self.saved.base if isinstance(self.saved, StoredAdapter) else self.saved).weights_path
+        model = self.saved.load()
+        return for_decoding(model, device, dtype, base=(path, self._stamps[path]) if self.is_current() else None)
 
     def is_current(self) -> bool:
         return all(_stamp(path) == stamp for path, stamp in self._stamps.items())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xihe.base.console import log
 from xihe.base.errors import UserError
-from xihe.inference.generate import CausalLM, Row, RunningBatch
+from xihe.inference.batch import CausalLM, Row, RunningBatch
 from xihe.serving.catalog import ServedModel
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
@@ -75,7 +75,7 @@ class Engine:
                 self._changed.wait_for(lambda: self._jobs or self._running or self._closed)
 
     def step(self) -> None:
-        """Let waiting jobs in, then add a token to every running one."""
+        """Let waiting jobs in, then make one pass of each model that has work."""
         with self._changed:
             waiting = [job for job in self._jobs if job not in self._running]
         for job in waiting:
@@ -86,8 +86,8 @@ class Engine:
             self._free_rows()
             if jobs := [job for job in self._running if job.served is served]:
                 try:
-                    batch.step()
-                    self._report(jobs)
+                    advanced = batch.step()
+                    self._report([job for job in jobs if job.row in advanced])
                 except Exception as error:
                     self._fail(jobs, error)
 
@@ -111,9 +111,8 @@ class Engine:
         try:
             if len(self._running) >= self._limits.max_batch or not (batch := self.batch_for(job.served)):
                 return False
-            self._running.append(job)
             batch.join(job.row)
-            self._report([job])
+            self._running.append(job)
         except Exception as error:
             self._fail([job], error)
         return True

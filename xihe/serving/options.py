@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from xihe.base.devices import DEVICE_HELP
 from xihe.base.flags import option
+from xihe.inference.products import DTYPE_HELP, DecodingDType
 from xihe.inference.sampling import Decoding
 from xihe.store.find import RoleOptions
 
@@ -20,3 +21,4 @@ class ServingOptions(Decoding, RoleOptions):
     max_models: int = option(2, "models kept in memory", at_least=1)
     max_request_bytes: int = option(1_000_000, "largest request body", at_least=1)
     device: str = option("auto", DEVICE_HELP)
+    dtype: DecodingDType = option("auto", DTYPE_HELP)

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 from xihe.base.errors import UserError
 from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow
-from xihe.inference.generate import Reply, Row, within_context
+from xihe.inference.batch import Reply, Row
+from xihe.inference.generate import within_context
 from xihe.inference.sampling import Decoding, Sampler
 from xihe.serving.catalog import DEFAULT, ServedModel
 from xihe.serving.errors import ApiError

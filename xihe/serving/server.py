@@ -8,7 +8,7 @@ from threading import Thread
 import uvicorn
 
 from xihe.base.errors import UserError
-from xihe.inference.generate import CausalLM
+from xihe.inference.batch import CausalLM
 from xihe.serving.app import create_app
 from xihe.serving.catalog import DEFAULT, Catalog, ServedModel
 from xihe.serving.engine import Engine
