@@ -404,7 +404,7 @@ class KVCache:
     """Keys and values for a batch of sequences, allocated once. Each row fills at its own pace."""
 
     def __init__(self, config: XiheConfig, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        shape = (2, config.num_hidden_layers, rows, capacity, config.num_key_value_heads, config.head_dim)
+        shape = (2, config.num_hidden_layers, rows, config.num_key_value_heads, capacity, config.head_dim)
         self.both = torch.zeros(shape, dtype=dtype, device=device)
         self.keys, self.values = self.both[0], self.both[1]
         self.capacity = capacity
@@ -421,7 +421,7 @@ class KVCache:
     def copy_row(self, row: int, source: KVCache, source_row: int, without: int = 0) -> None:
         """Copy a sequence here, from this cache or another, `without` so many of its last tokens."""
         length = self.filled[row] = source.filled[source_row] - without
-        self.both[:, :, row, :length] = source.both[:, :, source_row, :length]
+        self.both[:, :, row, :, :length] = source.both[:, :, source_row, :, :length]
 
     def clear_row(self, row: int) -> None:
         self.filled[row] = 0
@@ -459,10 +459,11 @@ class CachedRows:
         if max(lengths) > 1:
             padded = Packing(lengths, positions.device)
             rows, self.places = padded.sample, padded.sample * max(lengths) + padded.positions
-        self.slots = rows * cache.capacity + positions  # [T] each token's place in the cache
-        both = cache.keys, cache.values
-        self.stores = [x[:, span].flatten(1, 2).unbind() for x in both]  # per layer, [B x capacity, kv, D]
-        self.seen = [x[:, span, :end].transpose(2, 3).unbind() for x in both]  # per layer, [B, kv, end, D]
+        both, kv_heads = (cache.keys[:, span], cache.values[:, span]), cache.keys.size(2)
+        heads = rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)
+        self.slots = (heads * cache.capacity + positions[:, None]).flatten()  # [T x kv] where each new vector goes
+        self.stores = [x.flatten(1, 3).unbind() for x in both]  # for each layer, [B x kv x capacity, D]
+        self.seen = [x[..., :end, :].unbind() for x in both]  # for each layer, [B, kv, end, D]
         # A query sees the keys up to its own position, so the mask is right for any number of new tokens.
         is_seen = torch.arange(end, device=rows.device) <= self.padded(positions)[:, None, :, None]  # [B, 1, L, end]
         self.mask = torch.where(is_seen, 0.0, -math.inf).to(cache.keys.dtype)
@@ -475,10 +476,10 @@ class CachedRows:
         keys, values = self.seen[0][layer], self.seen[1][layer]
         if v.dtype != values.dtype or torch.is_grad_enabled():  # no gradient flows through a cache
             q, k, v = (x.detach().to(values.dtype) for x in (q, k, v))
-        self.stores[0][layer].index_copy_(0, self.slots, k)
-        self.stores[1][layer].index_copy_(0, self.slots, v)
+        self.stores[0][layer].index_copy_(0, self.slots, k.flatten(0, 1))
+        self.stores[1][layer].index_copy_(0, self.slots, v.flatten(0, 1))
         if self.shape[1] == 1 and prefix is None:  # the heads that share keys go as more queries, [B, kv, H / kv, D]
-            queries = q.view(*k.shape[:2], -1, k.shape[2])
+            queries = q.unflatten(1, (k.shape[1], -1))
             return F.scaled_dot_product_attention(queries, keys, values, self.mask).reshape(q.shape)
         y = attention(self.padded(q).transpose(1, 2), keys, values, self.mask, prefix)
         return y.transpose(1, 2).flatten(0, 1).index_select(0, self.places)

@@ -1,7 +1,8 @@
-"""Xihe against transformers and trl, on the same shapes, tokens, precision and threads. Leave the machine idle.
+"""Xihe against transformers, trl and llama.cpp, on the same shapes, tokens, precision and threads. Leave the machine idle.
 
 The comparisons are step, step_106m, step_moe, chats, chats_lora, chats_qlora, sft, dpo, tune_lora, tune_full,
-tune_lora_system, tune_full_system, memory, busy, decode, start and time_to_loss. docs/performance.md has the method.
+tune_lora_system, tune_full_system, memory, busy, decode, sampling, serve, start and time_to_loss.
+docs/performance.md has the method.
 """
 
 import json
@@ -15,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.chats import fine_tune
-from benchmarks.decoding import decode
+from benchmarks.decoding import decode, sampling, serve
 from benchmarks.epochs import dpo, sft
 from benchmarks.figures import HEADER, Figure
 from benchmarks.pretrained import tune
@@ -49,6 +50,8 @@ COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "memory": memory,
     "busy": busy,
     "decode": decode,
+    "sampling": sampling,
+    "serve": serve,
     "start": start,
     "time_to_loss": time_to_loss,
 }

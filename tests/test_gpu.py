@@ -33,8 +33,11 @@ from xihe.adapters import METHODS
 from xihe.base.devices import autocast, choose_device, choose_dtype
 from xihe.base.interrupts import StopRequest
 from xihe.data.batch import Batch
-from xihe.inference.generate import generate
-from xihe.inference.sampling import Decoding
+from xihe.inference.batch import Reply, Row, RunningBatch
+from xihe.inference.fused import for_decoding
+from xihe.inference.generate import generate, stream_tokens
+from xihe.inference.graphs import StepGraphs
+from xihe.inference.sampling import Decoding, Sampler
 from xihe.model import has_grouped_kernel
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import find_role
@@ -188,3 +191,20 @@ def test_decoding_gives_the_cpus_tokens(kind):
     prompts, greedy = [[5, 6, 7], list(range(20, 31))], Decoding(decode_strategy="greedy", max_new_tokens=12)
     expected = generate(model, prompts, greedy, ())
     assert generate(model.to(GPU), prompts, greedy, ()) == expected
+
+
+@pytest.mark.parametrize("method", [None, *METHODS])
+@kinds
+def test_the_fused_copy_samples_the_cpus_tokens_and_replays_its_steps(kind, method):
+    model = random_model(vocab_size=6400, **kind)
+    model = random_adapter(model, method).eval() if method else model
+    prompts = [[5, 6, 7], list(range(20, 31)), list(range(20, 90))]
+    decoding = Decoding(max_new_tokens=12, seed=1, top_k=50, repetition_penalty=1.2)
+    exact, half = (for_decoding(model, GPU, dtype) for dtype in ("float32", "auto"))
+    assert generate(exact, prompts, decoding, ()) == generate(model, prompts, decoding, ())
+
+    row = Row(Reply(prompts[1]), Sampler(decoding), top_logprobs=0)
+    list(stream_tokens(RunningBatch(half, ()), row))
+    log_probs = model(torch.tensor(row.sequence[:-1])).logits.detach().log_softmax(dim=1)[-12:]
+    errors = log_probs[range(12), row.reply.tokens] - torch.tensor([one.value for one in row.reply.logprobs])
+    assert errors.abs().median() < 0.1 and not StepGraphs.has_failed

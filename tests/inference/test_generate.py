@@ -1,10 +1,9 @@
 import pytest
 import torch
-import transformers
 
 from tests.support import MOE, random_model
 from xihe.inference.generate import generate
-from xihe.inference.sampling import Decoding, GreedyByDefault, is_greedy, process_logits
+from xihe.inference.sampling import Decoding, GreedyByDefault, is_greedy
 
 PROMPTS = [[5, 9, 2], list(range(20, 31))]
 
@@ -33,25 +32,6 @@ def test_a_seed_repeats_and_no_seed_does_not():
     a, b, c, d, e = (generate(model, PROMPTS, Decoding(max_new_tokens=30, seed=n), []) for n in (1, 1, 2, None, None))
     assert a == b != c
     assert d != e
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "penalty"), [(0.7, 50, 0.9, 1.0), (1.5, 5, 1.0, 1.3), (1, 9, 0.3, 2)]
-)
-def test_the_sampled_distribution_equals_transformers(temperature, top_k, top_p, penalty):
-    logits = torch.randn(50, generator=torch.Generator().manual_seed(0)) * 2
-    context = [*logits.topk(2).indices.tolist(), 3, 3, int(logits.argmin())]
-    processors = transformers.LogitsProcessorList(
-        [
-            transformers.RepetitionPenaltyLogitsProcessor(float(penalty)),
-            transformers.TemperatureLogitsWarper(float(temperature)),
-            transformers.TopKLogitsWarper(top_k),
-            transformers.TopPLogitsWarper(top_p),
-        ]
-    )
-    expected = processors(torch.tensor([context]), logits[None].clone())[0].softmax(dim=0)
-    decoding = Decoding(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
-    torch.testing.assert_close(process_logits(logits, context, decoding).softmax(dim=0).float(), expected)
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-300}, {"top_k": 1}, {"top_p": 1e-9}])

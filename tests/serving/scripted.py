@@ -26,9 +26,9 @@ class ScriptedModel:
         if self.failure:
             raise self.failure
         packing = cache.extend(lengths)
-        cache.keys[0, packing.sample, packing.positions, 0, 0] = input_ids.float()
+        cache.keys[0, packing.sample, 0, packing.positions, 0] = input_ids.float()
         places = zip(packing.sample[logits_at].tolist(), packing.positions[logits_at].tolist(), strict=True)
-        tokens = [self.after(cache.keys[0, row, : place + 1, 0, 0].long().tolist()) for row, place in places]
+        tokens = [self.after(cache.keys[0, row, 0, : place + 1, 0].long().tolist()) for row, place in places]
         self.passes += 1
         if not self.script:
             time.sleep(0.01)

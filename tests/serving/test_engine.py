@@ -22,7 +22,7 @@ def models(folder):
 
 def submit(engine, served, tokens=3):
     heard = []
-    job = Job(served, Row(Reply([5, 6]), Sampler(Decoding(max_new_tokens=tokens))), heard.append)
+    job = Job(served, Row(Reply([5]), Sampler(Decoding(max_new_tokens=tokens))), heard.append)
     job.heard = heard
     engine.submit(job)
     return job
@@ -39,10 +39,9 @@ def test_requests_share_passes_up_to_the_batch_limit_and_the_queue_is_bounded(mo
     jobs = [submit(engine, models[0], tokens=5) for _ in range(3)]
     with pytest.raises(ApiError, match="queue is full"):
         submit(engine, models[0])
-    step(engine, 4)
-    assert [len(job.heard) for job in jobs] == [5, 5, 0]
-    assert scripted.passes == 1 + 4  # the passes since the second prompt
-    step(engine, 4)
+    step(engine, 5)
+    assert ([len(job.heard) for job in jobs], scripted.passes) == ([5, 5, 0], 5)
+    step(engine, 5)
     assert jobs[2].heard[-1].finish == "length"
 
 
@@ -54,7 +53,7 @@ def test_a_withdrawn_job_gets_no_more_work_and_frees_its_place(models):
     later = submit(engine, models[0])
     engine.withdraw(running)
     step(engine, 3)
-    assert [len(job.row.reply.tokens) for job in (running, waiting, later)] == [2, 0, 3]
+    assert [len(job.row.reply.tokens) for job in (running, waiting, later)] == [1, 0, 3]
 
 
 def test_models_load_on_demand_within_the_bound_and_in_turn(models):
@@ -68,8 +67,8 @@ def test_models_load_on_demand_within_the_bound_and_in_turn(models):
     engine = Engine(load, ServingOptions(max_models=2))
     jobs = [submit(engine, models[index], tokens) for index, tokens in [(0, 6), (1, 3), (2, 3), (0, 3)]]
     engine.step()
-    assert [len(job.heard) for job in jobs] == [2, 2, 0, 0]
-    step(engine, 6)
+    assert [len(job.heard) for job in jobs] == [1, 1, 0, 0]
+    step(engine, 7)
     assert [len(job.heard) for job in jobs] == [6, 3, 3, 3]
     assert loads == [(0, 1), (1, 2), (2, 2)]
 
@@ -89,7 +88,7 @@ def test_a_model_that_fails_takes_only_its_own_requests_with_it(models):
     step(engine, 3)
     puppets[models[1]].failure = None
     again = submit(engine, models[1])
-    step(engine, 2)
+    step(engine, 3)
     assert good.heard[-1].finish == again.heard[-1].finish == "length"
     assert (broken.heard[-1].status, str(unloadable.heard[0])) == (500, "damaged")
 
@@ -102,7 +101,7 @@ def test_a_request_that_finds_no_memory_leaves_the_batch_running(models):
     new_cache = scripted.new_cache
     scripted.new_cache = lambda rows, capacity: new_cache(rows, capacity) if rows == 1 else bytearray(2**62)
     second = submit(engine, models[0])
-    step(engine, 2)
+    step(engine, 3)
     assert (first.heard[-1].finish, second.heard[0].status) == ("length", 500)
 
 

@@ -8,8 +8,7 @@ import pytest
 import requests
 
 import serve
-from benchmarks import serving
-from tests.support import CHATS, TINY, environment, script
+from tests.support import CHATS, environment, script
 from xihe.base.errors import UserError
 
 
@@ -35,8 +34,3 @@ def test_a_port_in_use_or_a_missing_model_is_told_before_serving(folder, tmp_pat
         serve.main(serve.Options(save_dir=folder, port=taken.getsockname()[1]))
     with pytest.raises(UserError, match="there is no model"):
         serve.main(serve.Options(save_dir=tmp_path, port=0))
-
-
-def test_the_benchmark_compares_distinct_answers(capsys):
-    serving.main(serving.Options(**TINY, clients=4, max_new_tokens=6, device="cpu"))
-    assert "4 of 4 (4 distinct)" in capsys.readouterr().out

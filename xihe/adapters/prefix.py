@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from xihe.adapters.adapter import VirtualTokens
@@ -18,6 +19,5 @@ class PrefixTuning(VirtualTokens):
     def attach(self, model: XiheForCausalLM, tokenizer: Tokenizer) -> XiheForCausalLM:
         cache = model.new_cache(1, self.num_virtual_tokens)
         model(self.first_tokens(tokenizer), cache=cache)
-        stored = cache.both[:, :, 0].permute(1, 0, 3, 2, 4)  # [layers, 2, kv heads, P, D]
-        model.prefix = nn.Parameter(stored.contiguous())
+        model.prefix = nn.Parameter(torch.cat([cache.keys, cache.values], dim=1))  # [layers, 2, kv heads, P, D]
         return model

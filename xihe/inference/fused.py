@@ -38,9 +38,8 @@ def for_decoding(
         table = builder.shared("embeddings", lambda: model.embed_tokens.weight.detach().to(device, precision.dtype))
         fused.embed_tokens = _Call(lambda ids: F.embedding(ids, table))
         fused.layers = nn.ModuleList(FusedBlock(block, model.config, builder) for block in model.layers)
-        head = builder.shared("head", lambda: precision.product(model.head_weight))
-    fused.head = lambda hidden: head(hidden.to(precision.dtype))
-    fused.cache_dtype, fused.precision = precision.dtype, precision
+        fused.head = builder.shared("head", lambda: precision.product(model.head_weight))
+    fused.cache_dtype = precision.small_dtype
     return fused.eval()
 
 
@@ -69,8 +68,8 @@ class _Builder:
 
         def make() -> Product:
             if self._keeps_4_bits:
-                moved = [self.moved(base, name) for base in bases]
-                return lambda x: torch.cat([base(x) for base in moved], dim=1)
+                moved, dtype = [self.moved(base, name) for base in bases], self.precision.dtype
+                return lambda x: torch.cat([base(x.to(dtype)) for base in moved], dim=1)
             biases = [base.bias for base in bases if base.bias is not None]
             weight = torch.cat([base.weight for base in bases])
             return self.precision.product(weight, torch.cat(biases) if biases else None)
@@ -92,14 +91,15 @@ class _Builder:
         if isinstance(adapted, LoRAProjection):
             a = torch.cat(each("A", lambda _: torch.zeros(0, adapted.in_features)))
             b = torch.block_diag(*each("B", lambda outputs: torch.zeros(outputs, 0))) * adapted.scale
-            down, up = (self.precision.product(matrix, may_quantize=False) for matrix in (a, b))
-            return lambda x: base(x).add_(up(down(x)))
+            dtype = self.precision.small_dtype
+            a, b = a.T.to(dtype), b.T.contiguous().to(dtype)
+            return lambda x: base(x).type(dtype).addmm_(x.type(dtype).mm(a), b)
         if isinstance(adapted, BiasedProjection):
             bias = torch.cat(each("bias", torch.zeros))
             return lambda x: base(x).add_(bias)
         if isinstance(adapted, ScaledOutput | ScaledInput):
             scale, scales_output = torch.cat(each("scale", torch.ones)), isinstance(adapted, ScaledOutput)
-            return lambda x: base(x).mul_(scale) if scales_output else base((x * scale).to(x.dtype))
+            return lambda x: base(x).mul_(scale) if scales_output else base(x * scale)
         if adapted is not None:
             raise NotImplementedError(f"{type(adapted).__name__} cannot be joined with other projections")
         return base
@@ -108,7 +108,7 @@ class _Builder:
         """The module's own code on the device, in fp32, but for the products of its projections."""
         expands = isinstance(module, NF4Projection) and not self._keeps_4_bits
         if "_proj" in name and (expands or isinstance(module, Linear | GroupedLinear)):
-            return _Call(self.shared(name, lambda: self._in_fp32(module.weight)))
+            return _Call(self.shared(name.removesuffix(".base"), lambda: self._in_fp32(module.weight)))
         if isinstance(module, nn.RNNBase):  # it keeps a list of its weights, which only its own methods renew
             return copy.deepcopy(module).to(self.precision.device)
         clone, device = copy.copy(module), self.precision.device
@@ -120,20 +120,17 @@ class _Builder:
 
     def _in_fp32(self, weight: Tensor) -> Callable[..., Tensor]:
         """Called as a Linear is, or with `ends` as a GroupedLinear is."""
-        dtype = self.precision.dtype
         experts = [self.precision.product(matrix) for matrix in weight.view(-1, *weight.shape[-2:])]
 
         def project(x: Tensor, ends: Tensor | None = None) -> Tensor:
-            parts = x.to(dtype).tensor_split([] if ends is None else ends.tolist()[:-1])
+            parts = x.tensor_split([] if ends is None else ends.tolist()[:-1])
             return torch.cat([expert(part) for expert, part in zip(experts, parts, strict=True) if len(part)]).float()
 
         return project
 
 
 def _outputs(projection: Any) -> int:
-    return int(
-        getattr(projection, "shape", None)[0] if isinstance(projection, NF4Projection) else len(projection.weight)
-    )
+    return (projection.shape if isinstance(projection, NF4Projection) else projection.weight.shape)[0]
 
 
 class FusedBlock(nn.Module):
@@ -141,25 +138,20 @@ class FusedBlock(nn.Module):
 
     def __init__(self, block: Any, config: XiheConfig, builder: _Builder) -> None:
         super().__init__()
-        attention, mlp, precision = block.self_attn, block.mlp, builder.precision
-        self.layer = layer = attention.layer
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.heads, self.turned_and_values = (heads, kv_heads), (heads + kv_heads, kv_heads)
-        self.head_dim, self.dtype = config.head_dim, precision.dtype
+        attention, mlp, device = block.self_attn, block.mlp, builder.precision.device
+        heads, kv_heads, layer = config.num_attention_heads, config.num_key_value_heads, attention.layer
+        self.layer, self.head_dim, self.dtype = layer, config.head_dim, builder.precision.small_dtype
+        self.qk_and_v, self.q_and_k = (heads + kv_heads, kv_heads), (heads, kv_heads)
 
-        def norm(weight: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-            return _rms_norm(weight.detach().to(precision.device), config.rms_norm_eps, dtype)
+        def norm(*modules: Any) -> Callable[[Tensor], Tensor]:
+            return _rms_norm(torch.stack([one.weight for one in modules]).to(device), config.rms_norm_eps)
 
-        self.attention_norm = norm(block.input_layernorm.weight, self.dtype)
+        self.attention_norm, self.mlp_norm = norm(block.input_layernorm), norm(block.post_attention_layernorm)
+        self.qk_norm = norm(*[attention.q_norm] * heads, *[attention.k_norm] * kv_heads) if config.qk_norm else None
         self.qkv = builder.joined(f"{layer}.qkv", attention.q_proj, attention.k_proj, attention.v_proj)
-        self.qk_norm = None
-        if config.qk_norm:
-            weights = [attention.q_norm.weight] * heads + [attention.k_norm.weight] * kv_heads
-            self.qk_norm = norm(torch.stack(weights), torch.float32)
         self.output = builder.joined(f"{layer}.output", attention.o_proj)
         self.moe = builder.moved(mlp, f"{layer}.mlp") if isinstance(mlp, MoE) else None
-        self.mlp_norm = norm(block.post_attention_layernorm.weight, torch.float32 if self.moe else self.dtype)
-        if not self.moe:
+        if self.moe is None:
             self.gate_and_up = builder.joined(f"{layer}.gate_and_up", mlp.gate_proj, mlp.up_proj)
             self.down = builder.joined(f"{layer}.down", mlp.down_proj)
 
@@ -167,18 +159,20 @@ class FusedBlock(nn.Module):
         self, x: Tensor, rope: tuple[Tensor, Tensor], packing: Packing, prefix: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         tokens = x.shape[0]
-        qk, v = (
-            self.qkv(self.attention_norm(x)).view(tokens, -1, self.head_dim).split_with_sizes(self.turned_and_values, 1)
-        )
-        q, k = rotate(self.qk_norm(qk) if self.qk_norm else qk, *rope).to(v.dtype).split_with_sizes(self.heads, 1)
-        x = x + self.output(packing.attend(self.layer, q, k, v, prefix).view(tokens, -1))
-        if self.moe:
+        qkv = self.qkv(self.attention_norm(x)).type(self.dtype).view(tokens, -1, self.head_dim)
+        qk, v = qkv.split_with_sizes(self.qk_and_v, 1)
+        qk = rotate(self.qk_norm(qk.float()) if self.qk_norm else qk, *rope)
+        q, k = qk.type(self.dtype).split_with_sizes(self.q_and_k, 1)
+        x = x + self.output(packing.attend(self.layer, q, k, v, prefix).reshape(tokens, -1))
+        if self.moe is not None:
             y, balance = self.moe(self.mlp_norm(x), packing)
             return x.add_(y), balance
         gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, 1)
         return x.add_(self.down(F.silu(gate).mul_(up))), None
 
 
-def _rms_norm(weight: Tensor, eps: float, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _rms_norm(weight: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+    """x / sqrt(mean(x^2) + eps) = sqrt(n) x / hypot(|x|, sqrt(n eps)), which takes a CPU half the operations."""
     size = weight.size(-1)
-    return lambda x: F.rms_norm(x.float(), (size,), None, eps).mul_(weight).to(dtype)
+    weight, floor = weight * size**0.5, weight.new_tensor((size * eps) ** 0.5)
+    return lambda x: x.mul(weight).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))

@@ -14,13 +14,13 @@ from xihe.model import linear
 
 DecodingDType = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 DTYPE_HELP = "precision of generation: auto is half where that is faster, float32 is exact, int8 is for a CPU"
-Product = Callable[[Tensor], Tensor]  # [T, in] to [T, out], both in the precision's dtype
+Product = Callable[[Tensor], Tensor]  # from [T, in] to [T, out]
 
 
 @dataclass(frozen=True)
 class Precision:
     device: torch.device
-    dtype: torch.dtype  # of a product's input and output
+    dtype: torch.dtype  # that a product rounds its input and output to
     int8: bool = False  # whether its weights are stored in 8 bits
 
     @classmethod
@@ -34,10 +34,15 @@ class Precision:
     def __str__(self) -> str:
         return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
 
-    def product(self, weight: Tensor, bias: Tensor | None = None, may_quantize: bool = True) -> Product:
+    @property
+    def small_dtype(self) -> torch.dtype:
+        """Of attention and of an adapter's thin matrices. A CPU does such small work faster in fp32."""
+        return torch.float32 if self.device.type == "cpu" else self.dtype
+
+    def product(self, weight: Tensor, bias: Tensor | None = None) -> Product:
         bias = None if bias is None else bias.detach().to(self.device, self.dtype)
-        if self.int8 and may_quantize and weight.size(1) % 16 == 0:  # the kernel takes 16 inputs at a time
-            return _int8(weight.detach().float(), bias)
+        if self.int8 and weight.size(1) % 16 == 0:  # the kernel takes 16 inputs at a time
+            return _int8(weight.detach().float(), bias, self.dtype)
         weight = weight.detach().to(self.device, self.dtype)
         return (_packed if weight.is_cpu and has_onednn() else _plain)(weight, bias)
 
@@ -50,7 +55,7 @@ def foreign_dtype(name: DecodingDType, device: torch.device) -> torch.dtype:
 
 
 def _plain(weight: Tensor, bias: Tensor | None) -> Product:
-    return lambda x: linear(x, weight, False, bias)
+    return lambda x: linear(x.to(weight.dtype), weight, False, bias)
 
 
 def has_onednn() -> bool:
@@ -61,9 +66,10 @@ def has_onednn() -> bool:
 def _packed(weight: Tensor, bias: Tensor | None) -> Product:
     """F.linear rearranges the weight for oneDNN at every call. These two operations are what torch.compile uses."""
     packed, multiply = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise.default
+    dtype = weight.dtype
 
     def product(x: Tensor) -> Tensor:
-        rows = x.shape[0]
+        x, rows = x.type(dtype), x.shape[0]
         if rows <= 8 or not (padding := -rows % (4 if rows <= 64 else 16)):  # each number of rows needs its own kernel
             return multiply(x, packed, bias, "none", (), "")
         return multiply(F.pad(x, (0, 0, 0, padding)), packed, bias, "none", (), "")[:rows]
@@ -71,16 +77,16 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Product:
     return product
 
 
-def _int8(weight: Tensor, bias: Tensor | None) -> Product:
+def _int8(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
     """Each row of the weight is rounded to 255 levels. Inputs are not: a few of their channels dwarf the rest."""
     scales = (weight.abs().amax(dim=1).clamp(min=1e-30) / 127).bfloat16()
     levels = (weight / scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
 
     def product(x: Tensor) -> Tensor:
         if 0 < x.shape[0] <= 48:
-            y = torch._weight_int8pack_mm(x.bfloat16().contiguous(), levels, scales).to(x.dtype)
+            y = torch._weight_int8pack_mm(x.bfloat16().contiguous(), levels, scales).type(dtype)
         else:  # so many rows repay a full matrix
-            y = F.linear(x, levels.to(x.dtype)).mul_(scales)
+            y = F.linear(x.type(dtype), levels.type(dtype)).mul_(scales)
         return y if bias is None else y.add_(bias)
 
     return product

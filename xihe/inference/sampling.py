@@ -92,7 +92,7 @@ def choose_tokens(logits: Tensor, samplers: Sequence[Sampler], contexts: Sequenc
     """The next token of each row. The work is done where `logits` [B, vocabulary] lie, and overwrites them."""
     _penalize(logits, [sampler.penalties(*context) for sampler, context in zip(samplers, contexts, strict=True)])
     for row, sampler in enumerate(samplers):
-        if sampler.constraint:
+        if sampler.constraint is not None:
             logits[row].masked_fill_(to_device(~sampler.constraint.allowed(), logits.device), -math.inf)
 
     # A CPU finds a maximum many times faster than its place, so look for the place within the best block alone.
@@ -109,7 +109,7 @@ def choose_tokens(logits: Tensor, samplers: Sequence[Sampler], contexts: Sequenc
         for row, token in zip(rows, _sample(blocks, [samplers[row] for row in rows]), strict=True):
             chosen[row] = token
     for sampler, token in zip(samplers, chosen, strict=True):
-        if sampler.constraint:
+        if sampler.constraint is not None:
             sampler.constraint.accept(token)
     return chosen
 
@@ -129,13 +129,12 @@ def _sample(blocks: Tensor, samplers: Sequence[Sampler]) -> list[int]:
     outside the nucleus, and so is all that is no likelier: draw again from the rest. Most rows need one draw.
     """
     settings = [sampler.decoding for sampler in samplers]
-    temperature, top_p = _like(blocks, [(max(one.temperature, 1e-30), one.top_p) for one in settings]).T
-    weights = blocks.div_(temperature[:, None, None]).exp_()  # in proportion to the probabilities
-    ks = [min(one.top_k, weights[0].numel()) for one in settings]
-    if any(ks):
-        ranked = F.pad(weights.flatten(1).topk(max(ks)).values, (1, 0))  # a k of 0 finds a floor of 0
+    if any(ks := [min(one.top_k, blocks.size(1) * BLOCK) for one in settings]):
+        ranked = F.pad(blocks.flatten(1).topk(max(ks)).values, (1, 0), value=-math.inf)  # a k of 0 finds no floor
         floor = _pick(ranked, to_device(torch.tensor(ks), blocks.device))
-        weights.masked_fill_(weights < floor[:, None, None], 0)
+        blocks.masked_fill_(blocks < floor[:, None, None], -math.inf)
+    temperature, top_p = _like(blocks, [(min(max(one.temperature, 1e-30), 1e30), one.top_p) for one in settings]).T
+    weights = blocks.div_(temperature[:, None, None]).exp_()  # in proportion to the probabilities
 
     chosen, rows, sums = [0] * len(samplers), list(range(len(samplers))), weights.sum(dim=2)
     nucleus = (top_p * sums.sum(dim=1)).clamp(min=1e-30)
