@@ -1,4 +1,4 @@
-"""Xihe against transformers, trl and llama.cpp, on the same shapes, tokens, precision and threads. Leave the machine idle.
+"""Xihe against transformers, trl and llama.cpp, on the same shapes, tokens and threads. Leave the machine idle.
 
 The comparisons are step, step_106m, step_moe, chats, chats_lora, chats_qlora, sft, dpo, tune_lora, tune_full,
 tune_lora_system, tune_full_system, memory, busy, decode, sampling, serve, start and time_to_loss.

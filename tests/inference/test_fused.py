@@ -107,3 +107,12 @@ def test_adapters_on_one_base_share_its_weights_while_any_is_in_use(kind):
         assert_decodes_as(copies.pop(0), models.pop(0))
     gc.collect()
     assert not held()
+
+
+@pytest.mark.parametrize("vocabulary", [96, 1001, 6400])
+def test_the_likeliest_tokens_logits_are_not_rounded(vocabulary):
+    torch.manual_seed(0)
+    weight, hidden = torch.randn(vocabulary, 64).bfloat16(), 2 * torch.randn(50, 64)
+    best, ids = (hidden @ weight.float().T).topk(2)
+    logits = Precision(CPU, torch.float32, int8=True).head(weight, weight)(hidden)
+    torch.testing.assert_close(logits.gather(1, ids), best)

@@ -81,7 +81,9 @@ class RunningBatch:
         self._prompt_budget = 512 if self._device.type == "cpu" else 2048  # tokens a pass, so that answers go on
         # transformers' cache must get all its prompts whole and at once, and has no part that could be copied.
         self._is_fixed: bool = getattr(model, "needs_fixed_batches", False)
-        self._drop_cache()
+        self._cache: Any = None
+        self._graphs: StepGraphs | None = None
+        self._height = self._capacity = 0
 
     @property
     def is_open(self) -> bool:
@@ -205,9 +207,7 @@ class RunningBatch:
         self._graphs = StepGraphs.if_possible(self.model, cache)
 
     def _drop_cache(self) -> None:
-        self._cache: Any = None
-        self._graphs: StepGraphs | None = None
-        self._height = self._capacity = 0
+        self._cache, self._graphs, self._height, self._capacity = None, None, 0, 0
 
 
 def _logprobs(log_probs: Tensor, tokens: list[int], top: int) -> list[Logprobs]:

@@ -26,6 +26,7 @@ MOST_TO_EXPAND = 500_000_000  # weights. A larger QLoRA base stays in 4 bits, wh
 _in_use: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
+@torch.no_grad()
 def for_decoding(
     model: XiheForCausalLM, device: torch.device, dtype: DecodingDType = "auto", base: Hashable = None
 ) -> XiheForCausalLM:
@@ -33,12 +34,12 @@ def for_decoding(
     four_bit = sum(module.shape.numel() for module in model.modules() if isinstance(module, NF4Projection))
     precision = Precision.choose(dtype, device, model.config.hidden_size)
     builder = _Builder(precision, (base or object(), precision, bool(four_bit)), four_bit > MOST_TO_EXPAND)
-    with torch.no_grad():
-        fused = builder.moved(model, "", leave_out=("embed_tokens", "layers", "lm_head"))
-        table = builder.shared("embeddings", lambda: model.embed_tokens.weight.detach().to(device, precision.dtype))
-        fused.embed_tokens = _Call(lambda ids: F.embedding(ids, table))
-        fused.layers = nn.ModuleList(FusedBlock(block, model.config, builder) for block in model.layers)
-        fused.head = builder.shared("head", lambda: precision.product(model.head_weight))
+    fused = builder.moved(model, "", leave_out=("embed_tokens", "layers", "lm_head"))
+    table = builder.table("embeddings", model.embed_tokens.weight)
+    fused.embed_tokens = _Call(lambda ids: F.embedding(ids, table))
+    fused.layers = nn.ModuleList(FusedBlock(block, model.config, builder) for block in model.layers)
+    rows = builder.table("untied", model.head_weight) if model.lm_head else table
+    fused.head = builder.shared("head", lambda: precision.head(model.head_weight, rows))
     fused.cache_dtype = precision.small_dtype
     return fused.eval()
 
@@ -62,9 +63,12 @@ class _Builder:
             found = _in_use[self._base, name] = make()
         return found
 
+    def table(self, name: str, weight: Tensor) -> Tensor:
+        return self.shared(name, lambda: weight.detach().to(self.precision.device, self.precision.dtype))
+
     def joined(self, name: str, *projections: Any) -> Product:
         """One product for these projections, with their outputs side by side."""
-        bases = [one.base if isinstance(one, AdaptedProjection) else one for one in projections]
+        bases: list[Any] = [one.base if isinstance(one, AdaptedProjection) else one for one in projections]
 
         def make() -> Product:
             if self._keeps_4_bits:

@@ -1,5 +1,6 @@
 """x @ weight.T + bias for weights that no longer change, and so can be laid out once for the device's best kernel."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -45,6 +46,21 @@ class Precision:
             return _int8(weight.detach().float(), bias, self.dtype)
         weight = weight.detach().to(self.device, self.dtype)
         return (_packed if weight.is_cpu and has_onednn() else _plain)(weight, bias)
+
+    def head(self, weight: Tensor, rows: Tensor) -> Product:
+        """`rows` is the weight again, on the device and in `dtype`. For a tied head, these are the embeddings."""
+        product = self.product(weight)
+        return product if str(self) == "float32" else lambda x: _exact_at_the_top(product(x).float(), x, rows)
+
+
+def _exact_at_the_top(logits: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
+    """Compute the highest logits again in fp32. bf16 rounds a logit of 40 to a quarter, so the best would often tie."""
+    size = math.gcd(len(weight), 64)  # the best tokens are in the best blocks, and a short list is far quicker to rank
+    count = min(8, len(weight) // size)
+    blocks = logits.unflatten(1, (-1, size)).amax(dim=2).topk(count).indices
+    ids = torch.arange(size, device=logits.device).add(blocks[:, :, None], alpha=size).flatten(1)
+    ids = ids.gather(1, logits.gather(1, ids).topk(count).indices)
+    return logits.scatter_(1, ids, (F.embedding(ids, weight) * hidden[:, None]).sum(dim=2))
 
 
 def foreign_dtype(name: DecodingDType, device: torch.device) -> torch.dtype:
