@@ -1,0 +1,142 @@
+"""Answers that always parse: at each step, llguidance says which tokens keep the text within a grammar.
+
+Grammars are written in llguidance's Lark syntax. For each answer, give the Sampler a fresh `Grammar.start()`, and pass
+a chat's prompt through `without_open_thought`.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary, proxy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xihe.base.errors import UserError
+from xihe.data.tokenizer import Tokenizer
+
+MAX_GRAMMAR = 1_000_000  # characters
+# The spacing of json.dumps, which training data has. It leaves no room to wander in whitespace.
+SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+
+
+def json_grammar(schema: Mapping[str, Any] | None) -> str:
+    """With no schema, any JSON object."""
+    return f"start: {_json_rule({'type': 'object'} if schema is None else schema)}"
+
+
+def choice_grammar(answers: Sequence[str]) -> str:
+    if isinstance(answers, str) or not answers or not all(isinstance(one, str) and one for one in answers):
+        raise UserError("the allowed answers must be a list of one or more texts, none of them empty")
+    return "start: ANSWER\nANSWER: " + " | ".join(map(_literal, dict.fromkeys(answers)))
+
+
+def tool_call_grammar(tools: Sequence[Mapping[str, Any]], tagged: bool, several: bool) -> str:
+    """A call to one of OpenAI's `tools`, or with `several`, one or more. Llama's bare form holds only one."""
+    if not tools:
+        raise UserError("a tool call needs at least one tool")
+    key, calls, rules = "arguments" if tagged else "parameters", [], []
+    for number, tool in enumerate(tools):
+        function = tool.get("function", tool)
+        name, schema = function["name"], function.get("parameters") or {"additionalProperties": False}
+        if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+            raise UserError(f"the parameters of the tool {name} must be the schema of an object")
+        opening = f'{{"name": {_literal(name)}, "{key}": '
+        calls.append(f'{_literal(opening)} arguments_{number} "}}"')
+        rules.append(f"arguments_{number}: {_json_rule({**schema, 'type': 'object'})}")
+    call = r'"<tool_call>\n" call "\n</tool_call>"' if tagged else "call"
+    more = rf' ("\n" {call})*' if tagged and several else ""
+    return "\n".join([f"start: {call}{more}", f"call: {' | '.join(calls)}", *rules])
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": SPACING}, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"the schema is not a JSON object: {error}") from None
+
+
+def without_open_thought(tokenizer: Tokenizer, prompt: list[int]) -> list[int]:
+    """Some templates end the prompt with <think>. Close it, as Qwen3's does when thinking is turned off.
+
+    A grammar holds from the first token, so the answer would otherwise stand inside the model's reasoning.
+    """
+    if not re.search(r"<think>\s*$", tokenizer.decode(prompt[-10:], show_control=True)):
+        return prompt
+    end = len(prompt)
+    while tokenizer.token_bytes[prompt[end - 1]].isspace():
+        end -= 1
+    return prompt[:end] + tokenizer.encode_continuation("\n\n</think>\n\n")
+
+
+class Grammar:
+    """Compiled and checked once, for any number of answers."""
+
+    def __init__(self, tokenizer: Tokenizer, grammar: str) -> None:
+        import llguidance
+
+        if len(grammar) > MAX_GRAMMAR:
+            raise UserError(f"the schema or the allowed answers take more than {MAX_GRAMMAR:,} characters")
+        if tokenizer not in _VOCABULARIES:
+            words = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
+            _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(words, eos_token=list(tokenizer.stop_ids))
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._tokenizer = tokenizer
+        self._matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)
+        first = self.start()
+        first.allowed()
+        if problem := first.error or "; ".join(self._matcher.get_grammar_warnings()):
+            raise UserError(f"the schema cannot be used: {problem}")
+
+    def start(self) -> "GrammarState":
+        return GrammarState(self._matcher.deep_copy(), self._tokenizer)
+
+
+class GrammarState:
+    """The Constraint of one answer. It never raises, since that would end the rest of its batch too.
+
+    After an error it allows only a stop token. That answer is not complete, and the caller must report `error`.
+    """
+
+    def __init__(self, matcher: Any, tokenizer: Tokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+        self.error: str | None = None
+
+    def allowed(self) -> Tensor:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        mask = np.unpackbits(bits, count=self._tokenizer.vocab_size, bitorder="little").view(bool)
+        if self._matcher.is_error():
+            self.error = self._matcher.get_error().partition("\n")[0]
+            mask[:] = False
+        mask[list(self._tokenizer.stop_ids)] = bool(self.error) or self._matcher.is_accepting()
+        return torch.from_numpy(mask)
+
+    def accept(self, token: int) -> None:
+        if token not in self._tokenizer.stop_ids:
+            self._matcher.consume_token(token)
+
+
+class _Vocabulary:
+    """What llguidance asks of a tokenizer. It keeps this, so a strong reference would keep ours alive for ever."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = proxy(tokenizer)
+        self.tokens = [text or b"\xff<[%d]>" % index for index, text in enumerate(tokenizer.token_bytes)]
+        self.eos_token_id, self.bos_token_id = tokenizer.stop_ids[0], None
+        self._of_bytes = {text[0]: index for index, text in enumerate(self.tokens) if len(text) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Text that the grammar leaves no choice in is spelled as in training, unless a normalizer changes it."""
+        ids = self._tokenizer.encode_continuation(text.decode())
+        if b"".join(self.tokens[index] for index in ids) == text:
+            return ids
+        return [self._of_bytes[byte] for byte in text]
+
+
+_VOCABULARIES: WeakKeyDictionary[Tokenizer, Any] = WeakKeyDictionary()
