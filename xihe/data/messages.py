@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, groupby, pairwise
-from typing import Any
+from typing import Any, get_args
 
 from xihe.data import keys
 from xihe.data.records import BadRow, Chat, EmptyText, Role, Turn
@@ -203,7 +203,7 @@ def _tools(row: Tracked) -> list[dict[str, Any]]:
     return [{"type": "function", "function": tool} for tool in tools]
 
 
-def build_chat(row: Tracked, messages: list[Turn]) -> Chat:
+def build_chat(row: Tracked, messages: list[Turn], may_be_empty: Collection[Role] = ("system", "tool")) -> Chat:
     """`row` may hold a system turn, tools, and a mark for all its answers. The chat need not have an answer yet."""
     if media := next((key for key in keys.MEDIA if row.get(key)), None):
         raise BadRow(f'this chat has "{media}", and the model reads only text')
@@ -217,14 +217,27 @@ def build_chat(row: Tracked, messages: list[Turn]) -> Chat:
     if not any(turn.role == "user" for turn in turns):
         raise BadRow("the chat has no user turn")
     for number, (before, turn) in enumerate(pairwise([Turn("system", ""), *turns]), 1):
-        if turn.role in ("user", "assistant") and not turn.content.strip() and not turn.calls:  # reasoning is no answer
+        if turn.role not in may_be_empty and not turn.content.strip() and not turn.calls:  # reasoning is no answer
             raise EmptyText(f"turn {number} ({turn.role}) is empty")
         if turn.role == "tool" != before.role and not before.calls and "<tool_call>" not in before.content:
             raise BadRow(f"turn {number} is a tool's result, but no tool call comes before it")
     return Chat(tuple(turns), tuple(_tools(row)))
 
 
+def _with_refusal_as_text(message: Any) -> Any:
+    """OpenAI keeps what a model said in declining apart from the content."""
+    if not isinstance(message, dict):
+        return message
+    content = message.get("content") or message.get("refusal") or message.get("content")
+    if isinstance(content, list):
+        is_refusal = [isinstance(part, dict) and part.get("type") == "refusal" for part in content]
+        content = [{"text": part.get("refusal")} if it else part for part, it in zip(content, is_refusal, strict=True)]
+    return message | {"content": content}
+
+
 def parse_chat(value: dict[str, Any]) -> Chat:
-    """A chat in OpenAI's layout."""
+    """A client's chat, in OpenAI's layout. Unlike in training data a turn may be empty, as a stopped answer is."""
+    if isinstance(messages := value.get("messages"), list):
+        value = value | {"messages": list(map(_with_refusal_as_text, messages))}
     row = named(value)
-    return build_chat(row, read_messages(row.get("messages"), "messages", row))
+    return build_chat(row, read_messages(row.get("messages"), "messages", row), may_be_empty=get_args(Role))

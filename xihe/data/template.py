@@ -24,6 +24,7 @@ PLAIN_TEMPLATE = (
 # that was typed inside a message, and to tell the template's own control tokens from those.
 PROBE, MASK, STAND_IN = "\ufdd0", "\ufdd1", "\ufdd2"
 _QUESTION = Turn("user", "hi")
+Variables = dict[str, Any] | None  # a caller's own for the template, such as Qwen3's enable_thinking
 
 
 class Rendering(NamedTuple):
@@ -70,12 +71,17 @@ class ChatTemplate:
         source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
         return sandbox.from_string(source, {"raise_exception": _refuse, "documents": None, **self._named_tokens})
 
-    def apply(self, chat: Chat, prompt: bool = False, day: date | None = None) -> str:
+    @property
+    def own_variables(self) -> set[str]:
+        """The names that a caller's variables cannot take."""
+        return {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception", *self._named_tokens}
+
+    def apply(self, chat: Chat, prompt: bool = False, day: date | None = None, variables: Variables = None) -> str:
         """With `prompt`, the text goes on to where the next answer begins. Some templates write the `day`."""
         messages = [turn.as_message() for turn in chat.turns]
-        variables = {"messages": messages, "tools": list(chat.tools) or None, "add_generation_prompt": prompt}
+        own = {"messages": messages, "tools": list(chat.tools) or None, "add_generation_prompt": prompt}
         try:
-            return self._template.render(**variables, strftime_now=(day or date.today()).strftime)
+            return self._template.render(variables or {}, **own, strftime_now=(day or date.today()).strftime)
         except Exception as error:  # a template is a program, and can raise nearly anything
             raise BadRow(f"the model's chat template refuses this chat: {error}") from None
 
@@ -127,12 +133,14 @@ class ChatTemplate:
             return {self._mask(key): self._mask(inner) for key, inner in value.items()}
         return type(value)(map(self._mask, value)) if isinstance(value, list | tuple) else value
 
-    def render(self, chat: Chat, prompt: bool = False, day: date | None = None) -> Rendering:
+    def render(
+        self, chat: Chat, prompt: bool = False, day: date | None = None, variables: Variables = None
+    ) -> Rendering:
         """What the template has no form for, tools or reasoning, is written in Xihe's."""
         chat = as_plain_turns(chat, tools=not self.writes_tools, reasoning=not self.writes_reasoning)
         safe = Chat(tuple(Turn(*self._mask(list(turn))) for turn in chat.turns), self._mask(chat.tools))
-        text = self.apply(chat, prompt, day)
-        masked = text if safe == chat else self.apply(safe, prompt, day)
+        text, safe_variables = self.apply(chat, prompt, day, variables), self._mask(variables)
+        masked = text if (safe, safe_variables) == (chat, variables) else self.apply(safe, prompt, day, safe_variables)
         if len(masked) != len(text):
             raise BadRow("the model's chat template acts on a marker that is typed inside a message")
         for turn in safe.turns:

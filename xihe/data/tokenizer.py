@@ -17,7 +17,7 @@ from xihe.base.errors import UserError
 from xihe.base.files import fingerprint
 from xihe.data.chatml import ANSWER_HEADER, CHATML_TEMPLATE, Control, pieces
 from xihe.data.records import BadRow, Chat, Document, Pair, Record, Turn
-from xihe.data.template import STAND_IN, ChatTemplate, Rendering
+from xihe.data.template import STAND_IN, ChatTemplate, Rendering, Variables
 
 END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = tuple(control.value for control in Control)
 BUILT_IN = ROOT / "model"
@@ -116,14 +116,16 @@ class Tokenizer:
         """The start of a document, to be continued."""
         return [*self.format.opening, *self.encode(text)] or [self.end_of_text]
 
-    def chat_prompt(self, turns: Sequence[Turn], tools: Sequence[dict[str, Any]] = ()) -> list[int]:
-        """The conversation so far, up to where the next answer begins."""
+    def chat_prompt(
+        self, turns: Sequence[Turn], tools: Sequence[dict[str, Any]] = (), variables: Variables = None
+    ) -> list[int]:
+        """The conversation so far, up to where the next answer begins. ChatML has no use for `variables`."""
         chat = Chat(tuple(turns), tuple(tools))
         if self.chat_format is None:
             (encoded,) = self._encode_chatml([chat])
             return [*encoded.ids, self.special[TURN_START], *self.encode(ANSWER_HEADER)]
         try:
-            (encoded,) = self._encode_renderings([self.template.render(chat, prompt=True)])
+            (encoded,) = self._encode_renderings([self.template.render(chat, prompt=True, variables=variables)])
         except BadRow as error:
             raise UserError(str(error)) from None
         return encoded.ids
