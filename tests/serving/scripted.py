@@ -13,9 +13,9 @@ from xihe.data.tokenizer import Tokenizer
 class ScriptedModel:
     """Says `text` to everyone, and then stops. With no text, it says "a" for ever. Its cache holds the token ids."""
 
-    def __init__(self, text=None):
-        inner, self.tokenizer = random_model(), Tokenizer.load()
-        self.new_cache, self.parameters, self.num_tokens = inner.new_cache, inner.parameters, 6400
+    def __init__(self, text=None, tokenizer=None):
+        inner, self.tokenizer = random_model(), tokenizer or Tokenizer.load()
+        self.new_cache, self.parameters, self.num_tokens = inner.new_cache, inner.parameters, self.tokenizer.vocab_size
         self.script = text and [*self.tokenizer.encode(text), self.tokenizer.special["<|im_end|>"]]
         self.passes, self.prompts, self.failure = 0, [], None
 

@@ -1,19 +1,21 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from xihe.data.chatml import answer_text
-from xihe.serving.responses import Answer, MarkerScanner
+from xihe.serving.answers import Answer, MarkerScanner, Reading, ReasoningSplitter
 
 CALL = {"name": "weather", "arguments": {"city": "北京"}}
 
 
-def play(tokenizer, text, stops=(), tools=(), finish="stop", drop=0):
-    answer, tokens, pieces = Answer(tokenizer, stops, tools), tokenizer.encode(text)[: -drop or None], []
+def play(tokenizer, text, stops=(), tools=(), finish="stop", drop=0, **reading):
+    answer, pieces = Answer(tokenizer, Reading(stops, tools=tools, **reading)), []
+    tokens = tokenizer.encode(text)[: -drop or None]
     for count, token in enumerate(tokens, 1):
-        pieces.append(answer.add(token, finish if count == len(tokens) else None))
+        pieces.append(answer.add(token, finish if count == len(tokens) else None)[1])
         if answer.finish:
             break
     return "".join(pieces), answer
@@ -64,3 +66,29 @@ def test_calls_come_back_as_they_were_trained(tokenizer, words):
 def test_a_call_that_cannot_be_made_stays_text(tokenizer, inside):
     text, answer = play(tokenizer, f"Hm.\n<tool_call>{inside}", tools=["weather"])
     assert (text, answer.calls, answer.finish) == (f"Hm.\n<tool_call>{inside}", [], "stop")
+
+
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<th", "</th", "ink>", "\n", " ", "a", "\na"]), min_size=1),
+    st.sampled_from(["possible", "begun"]),
+)
+def test_however_an_answer_is_split_its_reasoning_is_what_stands_in_its_opening_tags(pieces, start):
+    splitter, text = ReasoningSplitter(start), "".join(pieces)
+    parts = [splitter.feed(piece, count == len(pieces)) for count, piece in enumerate(pieces, 1)]
+    found = re.fullmatch(r"(?s)\s*<think>(.*?)(?:</think>\n*(.*))?", "<think>" * (start == "begun") + text)
+    expected = [found[1].strip(), found[2] or ""] if found else ["", text]
+    assert ["".join(part) for part in zip(*parts, strict=True)] == expected
+
+
+@pytest.mark.parametrize("constrained", ["calls", "all"])
+def test_a_constrained_call_is_cut_by_no_stop_string_and_by_no_tag_in_its_arguments(tokenizer, constrained):
+    arguments = r'{"city": "</tool_call>\n<tool_call>{}</tool_call><think>", "far": 1e999, "near": 0.10}'
+    said = f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
+    text, answer = play(tokenizer, said, ["\n", "city"], ["weather"], constrained=constrained)
+    assert (text, [call["function"]["arguments"] for call in answer.calls]) == ("", [arguments])
+
+
+def test_a_call_inside_a_json_answer_is_text(tokenizer):
+    said = '["<tool_call>", {"name": "weather"}, "</tool_call>"]'
+    text, answer = play(tokenizer, said, [","], ["weather"], constrained="all")
+    assert (text, answer.calls) == (said, [])

@@ -105,18 +105,31 @@ def test_a_tool_is_called_and_its_result_read(start):
 @pytest.mark.parametrize(
     "fault",
     [
-        {"n": 2},
-        {"logprobs": True},
-        {"frequency_penalty": 0.5},
-        {"response_format": {"type": "json_object"}},
+        {"n": 129},
+        {"best_of": 2},
+        {"echo": True},
+        {"top_logprobs": 2},
+        {"top_logprobs": 21},
+        {"max_tokens": 0},
+        {"frequency_penalty": 2.5},
+        {"reasoning_effort": "low"},
+        *({"logit_bias": bias} for bias in ({"6400": 1}, {"-1": 1}, {"a": 1}, {"5": 101})),
+        {"chat_template_kwargs": {"messages": []}},
+        {"chat_template_kwargs": {"eos_token": "."}},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json_object", "schema": {}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}},
+        {"tool_choice": {"type": "function", "function": {"name": "f"}}},
+        {"tool_choice": {"type": "allowed_tools"}},
         {"min_p": 0.1},
         {"tool_choice": "required"},
-        {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
+        {"tools": [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "array"}}}]},
         {"tools": [{"type": "web_search"}]},
         {"temperature": -1},
         {"temperature": float("nan")},
         {"max_tokens": "9"},
-        {"stop": [""]},
+        {"stop": [1]},
         {"messages": []},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
     ],
@@ -129,6 +142,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fault):
 
 def test_parameters_that_ask_for_nothing_are_accepted(server):
     harmless = {"n": 1, "frequency_penalty": 0.0, "logprobs": False, "user": "me", "stop": None, "tools": []}
+    harmless |= {"store": True, "metadata": {"a": "b"}, "parallel_tool_calls": False, "logit_bias": {}}
+    harmless |= {"prediction": {"type": "content", "content": "Hi"}, "response_format": {"type": "text"}}
     assert content(ask(server, top_p=0, temperature=2, seed=-1, **harmless)) == "Hello there!"
 
 
@@ -144,8 +159,12 @@ def test_a_model_without_turns_refuses_a_conversation(server, tuned):
         ("/v1/completions", b"[]", 400),
         ("/v1/completions", b"[" * 5000, 400),
         ("/v1/completions", rb'{"prompt": "\ud800"}', 400),
-        ("/v1/completions", b'{"prompt": ["a", "b"]}', 400),
-        ("/v1/completions", b'{"prompt": "a", "logprobs": 0}', 400),
+        *(
+            ("/v1/completions", json.dumps({"prompt": prompt, "n": 2}).encode(), 400)
+            for prompt in ([], [[]], [6400], [[5], [-1]], [True], [1.0], ["a", 5], 5, ["a"] * 129)
+        ),
+        ("/v1/completions", b'{"prompt": "a", "logprobs": 21}', 400),
+        ("/v1/completions", b'{"prompt": "a", "suffix": "b"}', 400),
         ("/v1/completions", iter([b" " * 600_000] * 2), 413),
         ("/v1/completions", None, 405),
         *((path, None, 404) for path in ("/docs", "/redoc", "/openapi.json")),
@@ -161,7 +180,7 @@ def test_every_error_has_openais_shape(server, path, body, status):
 def test_a_client_that_leaves_stops_its_work_and_frees_its_place(start, stream):
     scripted = ScriptedModel()
     server = start(load=scripted.load, max_seq_len=32768, max_new_tokens=30000, max_batch=1, max_queue=0)
-    body = json.dumps({"prompt": "go on", "stream": stream})
+    body = json.dumps({"prompt": ["go on", "and on"], "n": 2, "stream": stream})
     with socket.create_connection(server.listener.getsockname()) as client:
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

@@ -1,7 +1,9 @@
 """The HTTP routes."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from xihe.base.errors import UserError
-from xihe.inference.batch import Row
 from xihe.serving.access import check_access
 from xihe.serving.catalog import Catalog, ServedModel
-from xihe.serving.engine import Engine, Job, Token, as_api_error
+from xihe.serving.chat_request import ChatRequest
+from xihe.serving.choices import Choice, Piece
+from xihe.serving.engine import Engine, Job, Progress, as_api_error
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
-from xihe.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
-from xihe.serving.responses import Answer, Completion, encode
+from xihe.serving.requests import CompletionRequest, GenerationRequest
+from xihe.serving.responses import Completion, encode
 
+STREAM_INTERVAL = 0.05  # seconds. Tokens that come faster are sent together
 PAGE = Path(__file__).with_name("page")
 PAGE_FILES = {"/": ("chat.html", "html"), "/chat.css": ("chat.css", "css"), "/chat.js": ("chat.js", "javascript")}
 # The browser then runs no script but ours, loads nothing from elsewhere, and lets no other site frame the page.
@@ -49,26 +53,40 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def decode(engine: Engine, served: ServedModel, row: Row, answer: Answer, request: Request) -> AsyncIterator[str]:
-    """Each token's text. The work ends with the answer, or as soon as the client leaves."""
-    loop = asyncio.get_running_loop()
-    events: asyncio.Queue[Token | ApiError] = asyncio.Queue()
-    job = Job(served, row, lambda event: loop.call_soon_threadsafe(events.put_nowait, event))
+async def decode(engine: Engine, completion: Completion, request: Request) -> AsyncIterator[list[Piece]]:
+    """The new pieces of all the choices, as they come. The work ends with them, or as soon as the client leaves."""
+    events: asyncio.Queue[tuple[Choice, Progress | ApiError]] = asyncio.Queue()
+    params, jobs = completion.params, dict[Choice, Job]()
+
+    def report(choice: Choice, event: Progress | ApiError) -> None:
+        events.put_nowait((choice, event))
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        engine.withdraw(job, ApiError(499, "the client has left"))
+        engine.abandon(*jobs.values(), error=ApiError(499, "the client has left"))
 
-    engine.submit(job)
-    watcher = asyncio.create_task(watch())
+    # This thread takes a core and the interpreter from the engine's, so it is woken no more often than it must be.
+    interval = STREAM_INTERVAL if params.stream else 0.0 if params.stop else math.inf
+    for choice in completion.choices:
+        due = 0.0 if params.stream else interval
+        jobs[choice] = Job(completion.served, choice.row, partial(report, choice), interval, due)
+    engine.submit(*jobs.values())
+    watcher, unfinished = asyncio.create_task(watch()), set(jobs)
     try:
-        while not answer.finish:
-            if isinstance(event := await events.get(), ApiError):
-                raise event
-            yield answer.add(*event)
+        while unfinished:
+            pieces: list[Piece] = []
+            for choice, event in [await events.get(), *(events.get_nowait() for _ in range(events.qsize()))]:
+                if isinstance(event, ApiError):
+                    raise event
+                if choice in unfinished:
+                    pieces += choice.read(event)
+                    if choice.finish:
+                        unfinished.remove(choice)
+                        engine.withdraw(jobs[choice])
+            yield pieces
     finally:
-        engine.withdraw(job)
+        engine.abandon(*jobs.values())
         watcher.cancel()
 
 
@@ -85,18 +103,16 @@ def create_app(catalog: Catalog, engine: Engine, options: ServingOptions, key: s
     async def guard(request: Request) -> None:
         check_access(request.headers, key)
 
-    def prepare(kind: type[GenerationRequest], body: bytes) -> tuple[GenerationRequest, ServedModel, Row]:
+    def prepare(kind: type[GenerationRequest], body: bytes) -> Completion:
         params = kind.read(body)
         served = catalog.find(params.model)
-        return params, served, params.row_for(served, options)
+        return Completion(params, served, params.choices_for(served, options))
 
     async def complete(kind: type[GenerationRequest], request: Request) -> Response:
         body = await read_body(request, options.max_request_bytes)
-        params, served, row = await asyncio.to_thread(prepare, kind, body)  # a long text must not hold up the streams
-        answer = Answer(served.tokenizer, params.stop, params.tool_names())
-        completion = Completion(params, served.name, len(row.reply.prompt), answer)
-        pieces = decode(engine, served, row, answer, request)
-        if not params.stream:
+        completion = await asyncio.to_thread(prepare, kind, body)  # a long text must not hold up the streams
+        pieces = decode(engine, completion, request)
+        if not completion.params.stream:
             return as_response(await completion.response(pieces))
         first = await anext(pieces)  # until then, a full queue or a damaged model can still set the status
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

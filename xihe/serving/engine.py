@@ -1,8 +1,10 @@
 """The one thread that runs models. Requests for the same model share a batch, and the models take turns."""
 
+import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from threading import Condition
 from typing import NamedTuple
 
@@ -14,16 +16,21 @@ from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
 
 
-class Token(NamedTuple):
-    id: int
+class Progress(NamedTuple):
+    tokens: int  # so many of the row's reply may be read, with their log-probabilities
     finish: str | None
 
 
 @dataclass(eq=False)
 class Job:
+    """One answer. A request may ask for several."""
+
     served: ServedModel
     row: Row
-    report: Callable[[Token | ApiError], object]  # called on the engine's thread
+    report: Callable[[Progress | ApiError], object]
+    interval: float = 0.0  # the least time between two reports. The last token is always reported at once
+    due: float = 0.0  # when the next report is, by time.monotonic
+    held_back: deque["Job"] = field(default_factory=deque, init=False)  # one queue for all the jobs of its request
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -39,33 +46,52 @@ class Engine:
     def __init__(self, load: Callable[[ServedModel], CausalLM], limits: ServingOptions) -> None:
         self._load, self._limits = load, limits
         self._changed = Condition()  # guards the next two, which other threads touch
-        self._jobs: list[Job] = []  # waiting or running, oldest first
+        self._jobs: dict[Job, None] = {}  # waiting or running, oldest first
         self._closed = False
         self._running: list[Job] = []
         self._batches: dict[ServedModel, RunningBatch] = {}  # the models in memory, least recently asked for first
+        # Makes the reports, on whichever thread it likes. It gets a whole pass's at once, to wake that thread once.
+        self.call_soon: Callable[[Callable[[], object]], object] = lambda reports: reports()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, *jobs: Job) -> None:
+        """The jobs of one request, which takes one place in the queue.
+
+        Only a batch of them line up at once, and another as each ends. So later requests need not wait for them all.
+        """
         with self._changed:
             if self._closed:
                 raise ApiError(503, "the server is stopping")
-            if len(self._jobs) >= self._limits.max_batch + self._limits.max_queue:
+            if len({id(job.held_back) for job in self._jobs}) >= self._limits.max_batch + self._limits.max_queue:
                 raise ApiError(429, "the queue is full. Try again shortly", code="queue_full")
-            self._jobs.append(job)
+            held_back = deque(jobs[self._limits.max_batch :])
+            for job in jobs:
+                job.held_back = held_back
+            self._jobs |= dict.fromkeys(jobs[: self._limits.max_batch])
             self._changed.notify()
 
-    def withdraw(self, job: Job, final_event: Token | ApiError | None = None) -> None:
+    def withdraw(self, job: Job) -> None:
         """Its place in the queue is free at once, and its row before the next pass."""
         with self._changed:
             if job in self._jobs:
-                self._jobs.remove(job)
-                if final_event:
-                    job.report(final_event)
+                del self._jobs[job]
+                if job.held_back:
+                    self._jobs[job.held_back.popleft()] = None
+
+    def abandon(self, *jobs: Job, error: ApiError | None = None) -> None:
+        """Withdraw them, with those that their requests hold back. They report the `error`, if there is one."""
+        with self._changed:
+            for job in jobs:
+                job.held_back.clear()
+            unfinished = [job for job in jobs if job in self._jobs]
+            for job in unfinished:
+                self.withdraw(job)
+            if error:
+                self._send([(job, error) for job in unfinished])
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            for job in list(self._jobs):
-                self.withdraw(job, ApiError(503, "the server is stopping"))
+            self.abandon(*self._jobs, error=ApiError(503, "the server is stopping"))
             self._changed.notify()
 
     def run(self) -> None:
@@ -77,7 +103,8 @@ class Engine:
     def step(self) -> None:
         """Let waiting jobs in, then make one pass of each model that has work."""
         with self._changed:
-            waiting = [job for job in self._jobs if job not in self._running]
+            running = set(self._running)
+            waiting = [job for job in self._jobs if job not in running]
         for job in waiting:
             self._free_rows()
             if job in self._jobs and not self._admit(job):
@@ -118,18 +145,23 @@ class Engine:
         return True
 
     def _report(self, jobs: list[Job]) -> None:
+        now, events = time.monotonic(), []
         with self._changed:
             for job in jobs:
-                token = Token(job.row.reply.tokens[-1], job.row.reply.finish)
-                if token.finish:
-                    self.withdraw(job, token)
-                elif job in self._jobs:
-                    job.report(token)
+                reply = job.row.reply
+                if job in self._jobs and (reply.finish or now >= job.due):
+                    events.append((job, Progress(len(reply.tokens), reply.finish)))
+                    job.due = now + job.interval
+                if reply.finish:
+                    self.withdraw(job)
+            self._send(events)
+
+    def _send(self, events: Sequence[tuple[Job, Progress | ApiError]]) -> None:
+        if events:
+            self.call_soon(lambda: [job.report(event) for job, event in events])
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
-        failure = as_api_error(error)
-        for job in jobs:
-            self.withdraw(job, failure)
+        self.abandon(*jobs, error=as_api_error(error))
 
     def _free_rows(self) -> None:
         with self._changed:

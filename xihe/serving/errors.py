@@ -12,3 +12,7 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def bad_parameter(param: str, problem: object) -> ApiError:
+    return ApiError(400, f"{param}: {problem}", param=param)

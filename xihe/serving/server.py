@@ -1,5 +1,6 @@
 """The listening socket, the engine's thread and uvicorn, started and stopped together."""
 
+import asyncio
 import errno
 import socket
 from collections.abc import Callable
@@ -53,6 +54,10 @@ class Server(uvicorn.Server):
         finally:
             self.engine.close()
             thread.join()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.engine.call_soon = asyncio.get_running_loop().call_soon_threadsafe
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.engine.close()  # uvicorn waits for the open responses, so end them first
