@@ -13,9 +13,11 @@ from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow, Chat, Turn
 from xihe.data.tokenizer import Tokenizer
 from xihe.hf.wrapper import HFModel
+from xihe.inference.answer_format import grammar_for
 from xihe.inference.batch import Reply, Row, RunningBatch
 from xihe.inference.fused import for_decoding, is_for_decoding
 from xihe.inference.generate import as_they_finish, stream_tokens, within_context
+from xihe.inference.grammar import Grammar, GrammarState, without_open_thought
 from xihe.inference.prefixes import RecentSequences
 from xihe.inference.products import DTYPE_HELP, DecodingDType, foreign_dtype
 from xihe.inference.sampling import Decoding, Sampler
@@ -26,7 +28,7 @@ Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a chat as OpenAI's mess
 
 
 class CutOffWarning(UserWarning):
-    """A chat model's answer reached a limit before the model ended it."""
+    """An answer is not complete: it reached a limit before the model ended it, or its grammar failed."""
 
 
 def _checked(text: str) -> str:
@@ -36,11 +38,17 @@ def _checked(text: str) -> str:
         raise UserError("the prompt is not valid UTF-8") from None
 
 
+def _grammar_error(row: Row) -> str | None:
+    state = row.sampler.constraint
+    return state.error if isinstance(state, GrammarState) else None
+
+
 @dataclass(eq=False)
 class Model:
     """A model that was trained on chats answers a prompt; one that was trained on documents continues it.
 
-    `decoding` stands for chat.py's flags, such as temperature=0, max_new_tokens=64 or seed=1.
+    `decoding` stands for chat.py's flags, such as temperature=0, max_new_tokens=64 or seed=1. Among them,
+    json_schema (a dict) or allowed_answers (a list) holds every answer to that form.
     """
 
     name: str
@@ -59,12 +67,13 @@ class Model:
 
     def stream(self, prompt: Prompt, *, system: str | None = None, **decoding: Any) -> Iterator[str]:
         """One answer as it is generated, in pieces that are whole characters."""
-        reply = Reply(self._encode(prompt, system))
-        pieces = self._decode(reply, from_keywords(Decoding, decoding))
+        settings, grammar = self._settings(decoding)
+        row = self._row(Reply(self._encode(prompt, system, grammar=grammar)), settings, grammar)
+        pieces = self._decode(row)
 
         def checked() -> Iterator[str]:
             yield from pieces
-            self._warn_if_cut_off([reply])
+            self._warn_if_cut_off([row.reply], [_grammar_error(row)], grammar)
 
         return checked()
 
@@ -74,18 +83,26 @@ class Model:
         """An answer to each prompt, in order, decoded `batch_size` at a time."""
         if isinstance(prompts, str) or batch_size < 1:
             raise UserError("generate takes a list of prompts and a batch_size of 1 or more. For one prompt, use chat")
-        settings, encoded = from_keywords(Decoding, decoding), [self._encode(prompt, system) for prompt in prompts]
-        replies = [Reply(prompt) for prompt in encoded]
-        rows = [self._row(reply, settings) for reply in replies]  # which refuses a prompt before any work
-        for _ in as_they_finish(self._new_batch(), rows, batch_size):
-            pass
-        self._warn_if_cut_off(replies)
+        settings, grammar = self._settings(decoding)
+        replies = [Reply(self._encode(prompt, system, grammar=grammar)) for prompt in prompts]
+        for reply in replies:  # refuse a long prompt before any work
+            within_context(settings, reply.prompt, self.context)
+        rows = (self._row(reply, settings, grammar) for reply in replies)  # one by one, as a grammar's state is large
+        errors = [_grammar_error(row) for row in as_they_finish(self._new_batch(), rows, batch_size)]
+        self._warn_if_cut_off(replies, errors, grammar)
         return ["".join(self.tokenizer.stream(reply.tokens)) for reply in replies]
 
     def conversation(self, *, system: str | None = None, **decoding: Any) -> "Conversation":
-        return Conversation(self, from_keywords(Decoding, decoding), system)
+        settings, grammar = self._settings(decoding)
+        return Conversation(self, settings, system, grammar=grammar)
 
-    def _encode(self, prompt: Prompt, system: str | None, history: Sequence[Turn] = ()) -> list[int]:
+    def _settings(self, keywords: dict[str, Any]) -> tuple[Decoding, Grammar | None]:
+        grammar = grammar_for(self.tokenizer, keywords.pop("json_schema", None), keywords.pop("allowed_answers", None))
+        return from_keywords(Decoding, keywords), grammar
+
+    def _encode(
+        self, prompt: Prompt, system: str | None, history: Sequence[Turn] = (), grammar: Grammar | None = None
+    ) -> list[int]:
         try:
             if isinstance(prompt, str):
                 chat = Chat((*history, Turn("user", _checked(prompt))))
@@ -97,17 +114,18 @@ class Model:
         except BadRow as error:
             raise UserError(str(error)) from None
         if self.is_chat:
-            return self.tokenizer.chat_prompt(turns, chat.tools)
+            tokens = self.tokenizer.chat_prompt(turns, chat.tools)
+            return without_open_thought(self.tokenizer, tokens) if grammar else tokens
         if len(turns) > 1:
             raise UserError(f"{self.name} continues text and has no turns. Give it one text, and no system turn")
         return self.tokenizer.text_prompt(turns[0].content)
 
-    def _decode(self, reply: Reply, decoding: Decoding) -> Iterator[str]:
-        row = self._row(reply, decoding)
+    def _decode(self, row: Row) -> Iterator[str]:
         return filter(None, self.tokenizer.stream(stream_tokens(self._new_batch(), row)))
 
-    def _row(self, reply: Reply, decoding: Decoding) -> Row:
-        return Row(reply, Sampler(within_context(decoding, reply.prompt, self.context)))
+    def _row(self, reply: Reply, decoding: Decoding, grammar: Grammar | None) -> Row:
+        decoding = within_context(decoding, reply.prompt, self.context)
+        return Row(reply, Sampler(decoding, constraint=grammar.start() if grammar else None))
 
     def _new_batch(self) -> RunningBatch:
         """Answers come from a copy of the module that is laid out for decoding, and is made again when that changes."""
@@ -119,8 +137,12 @@ class Model:
             self._recent, self._made_from = RecentSequences(), list(state)
         return RunningBatch(self._decoder, self.tokenizer.stop_ids, self._recent)
 
-    def _warn_if_cut_off(self, replies: Sequence[Reply]) -> None:
-        if self.is_chat and (cut := sum(reply.finish == "length" for reply in replies)):
+    def _warn_if_cut_off(self, replies: Sequence[Reply], errors: Sequence[str | None], grammar: Grammar | None) -> None:
+        """Free text that continues a document has no end to miss."""
+        if failed := [error for error in errors if error]:
+            problem = f"{len(failed)} of {len(replies)} answer(s) were cut off, since their grammar failed: {failed[0]}"
+            warnings.warn(problem, CutOffWarning, stacklevel=3)
+        if (self.is_chat or grammar) and (cut := sum(reply.finish == "length" for reply in replies)):
             limits = f"max_new_tokens, or at the end of the context of {self.context:,} tokens"
             warnings.warn(f"{cut} of {len(replies)} answer(s) were cut off at {limits}", CutOffWarning, stacklevel=3)
 
@@ -134,6 +156,8 @@ class Conversation:
     system: str | None = None
     history: list[Turn] = field(default_factory=list)  # stays empty for a model that continues text
     last_reply: Reply | None = None
+    grammar: Grammar | None = None
+    last_error: str | None = None  # why the grammar ended the last answer early, if it did
 
     def __post_init__(self) -> None:
         if self.system and not self.model.is_chat:
@@ -145,8 +169,10 @@ class Conversation:
     def stream(self, text: str) -> Iterator[str]:
         """An exchange enters the history once its answer is complete."""
         reply = self.last_reply = Reply(self._make_room_for(text))
-        yield from self.model._decode(reply, self.decoding)
-        self.model._warn_if_cut_off([reply])
+        row = self.model._row(reply, self.decoding, self.grammar)
+        yield from self.model._decode(row)
+        self.last_error = _grammar_error(row)
+        self.model._warn_if_cut_off([reply], [self.last_error], self.grammar)
         if self.model.is_chat:
             self.history += [Turn("user", text), Turn("assistant", "".join(self.model.tokenizer.stream(reply.tokens)))]
 
@@ -155,7 +181,7 @@ class Conversation:
         context = self.model.context
         room = min(self.decoding.max_new_tokens, context // 2)
         for start in range(0, len(self.history) + 1, 2):
-            prompt = self.model._encode(text, self.system, self.history[start:])
+            prompt = self.model._encode(text, self.system, self.history[start:], self.grammar)
             if len(prompt) + room <= context:
                 break
         if len(prompt) < context:  # a question that will be refused must not cost the history

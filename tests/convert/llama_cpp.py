@@ -13,6 +13,7 @@ import torch
 
 import convert_model
 from tests.support import random_model
+from xihe.inference.sampling import Decoding
 from xihe.store.artifact import Description, RoleFacts
 from xihe.store.checkpoint import Checkpoint
 
@@ -30,6 +31,13 @@ def save_with(tokenizer, folder):
     model, checkpoint = random_model(vocab_size=tokenizer.vocab_size), Checkpoint(folder, "Random", "Instruct")
     checkpoint.store(model.state_dict(), Description(model.config, tokenizer, RoleFacts(True, 128, 1e6)))
     return checkpoint
+
+
+def default_distribution(logits):
+    """What chat.py samples from: its temperature first, and then its top-p."""
+    ranked, order = (logits.detach() / Decoding.temperature).softmax(dim=0).sort(descending=True)
+    kept = ranked * (ranked.cumsum(dim=0) - ranked < Decoding.top_p)
+    return (kept / kept.sum())[order.argsort()]
 
 
 class Server:

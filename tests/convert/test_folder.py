@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import convert_model
+from tests.convert.llama_cpp import default_distribution
 from tests.support import CHATS, MOE, REPO, random_model, run, save_model
 from xihe.base.errors import UserError
 from xihe.convert import folder as export_folder
@@ -50,8 +51,9 @@ def test_the_remote_code_shell_handles_padded_batches_and_labels(tmp_path, kind)
     mask = torch.ones_like(IDS)
     mask[0, :29] = 0
     torch.testing.assert_close(exported(IDS, mask).logits[0, 29:], model(IDS[0, 29:]).logits, rtol=0, atol=1e-4)
-    together = exported.generate(IDS, attention_mask=mask, max_new_tokens=6)
-    assert together[0, 29:].tolist() == exported.generate(IDS[:1, 29:], max_new_tokens=6, use_cache=False)[0].tolist()
+    together = exported.generate(IDS, attention_mask=mask, max_new_tokens=6, do_sample=False)
+    alone = exported.generate(IDS[:1, 29:], max_new_tokens=6, do_sample=False, use_cache=False)
+    assert together[0, 29:].tolist() == alone[0].tolist()
     expected = torch.nn.functional.cross_entropy(model(IDS).logits[:, :-1].mT, IDS[:, 1:])
     torch.testing.assert_close(exported(IDS, labels=IDS).loss, expected)
 
@@ -64,8 +66,17 @@ def test_an_exported_chat_model_gives_our_answer_and_stops(tuned, tmp_path, dtyp
     for question, answer in CHATS:
         messages = [{"role": "user", "content": question}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        reply = model.generate(**inputs, max_new_tokens=30)[0, inputs["input_ids"].size(1) :]
+        reply = model.generate(**inputs, max_new_tokens=30, do_sample=False)[0, inputs["input_ids"].size(1) :]
         assert tokenizer.decode(reply) == f"{answer}<|im_end|>"
+
+
+def test_transformers_samples_from_an_export_as_we_do(tmp_path):
+    model = random_model(vocab_size=6400)
+    exported = reload(convert(save_model(model, tmp_path), tmp_path / "hf"))
+    (scores,) = exported.generate(IDS[:1], max_new_tokens=1, output_scores=True, return_dict_in_generate=True).scores
+    wanted = default_distribution(model(IDS[0]).logits[-1])
+    assert wanted.count_nonzero() > 50  # its own top_k
+    torch.testing.assert_close(scores[0].softmax(dim=0), wanted, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("role", ["Base", "Instruct"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import full_sft
-from tests.convert.llama_cpp import export, llama_server, needs_llama_cpp, save_with
+from tests.convert.llama_cpp import default_distribution, export, llama_server, needs_llama_cpp, save_with
 from tests.support import CHATS, MOE, chat_rows, random_model, save_model, train, train_adapter, write_rows
 from train_tokenizer import train_bpe
 from xihe.data.messages import parse_chat
@@ -65,6 +65,19 @@ def difference(folder, model):
 def test_float32_gives_our_log_probabilities(tmp_path, shape):
     model = random_model(vocab_size=6400, **shape)
     assert difference(export(save_model(model, tmp_path), tmp_path / "gguf"), model) < 1e-3
+
+
+def test_it_samples_from_an_export_as_we_do(tmp_path):
+    model = random_model(vocab_size=6400)
+    wanted, found = default_distribution(model(IDS).logits[-1]), torch.zeros(6400)
+    with llama_server(export(save_model(model, tmp_path), tmp_path / "gguf")) as server:
+        reply = server.post(
+            "/completion", prompt=IDS.tolist(), n_predict=1, n_probs=6400, post_sampling_probs=True, seed=0
+        )
+    for entry in reply["completion_probabilities"][0]["top_probs"]:
+        found[entry["id"]] = entry["prob"]
+    assert wanted.count_nonzero() > 40  # its own top_k
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4)
 
 
 def test_a_merged_adapter_gives_the_adapters_log_probabilities(tmp_path, chats):

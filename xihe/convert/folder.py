@@ -12,6 +12,7 @@ from xihe import ROOT
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.files import atomic_group, sync_folder, write_json, write_text
+from xihe.convert import sampling
 from xihe.convert.card import CARD_MARK, model_card
 from xihe.convert.families import Shell, choose_shell, to_hf_config, to_hf_tensors, write_safetensors
 from xihe.convert.peft_lora import UnmergedLoRA
@@ -74,7 +75,7 @@ def export(
         context = model.config.max_position_embeddings if saved.is_pretrained() else facts.max_seq_len
         write_json(draft / "config.json", to_hf_config(shell, model.config, context, dtype) | ids)
         stopping = {"eos_token_id": list(tokenizer.stop_ids), "pad_token_id": tokenizer.end_of_text}
-        write_json(draft / "generation_config.json", ids | stopping)
+        write_json(draft / "generation_config.json", ids | stopping | sampling.for_transformers())
         write_safetensors(tensors, draft / "model.safetensors")
         write_tokenizer(tokenizer, draft, facts.chat)
         if shell == "xihe":

@@ -66,7 +66,10 @@ def read_tasks(options: EvalOptions, tokenizer: Tokenizer, trained_length: int) 
         return [Entry(*source, tokenizer, options.max_seq_len or trained_length, options) for source in sources]
 
     options.check_fields([*(options.data_path or []), *(options.prompts or [])])
-    return [*(_task(entry) for entry in entries(options.data_path)), *map(Answers, entries(options.prompts))]
+    tasks = [*(_task(entry) for entry in entries(options.data_path)), *map(Answers, entries(options.prompts))]
+    if (options.answer_format or options.only_reference_answers) and not any(isinstance(t, Answers) for t in tasks):
+        raise UserError("a schema or allowed answers hold for what the model writes. Name the file with --prompts")
+    return tasks
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,9 @@ class Comparison:
             settings["decode_strategy"], unused = "greedy", [*unused, "temperature", "top_k", "top_p", "seed"]
         if self.options.dtype != "auto":
             settings["dtype"] = self.options.dtype
-        return {name: value for name, value in settings.items() if name not in unused}
+        if self.options.only_reference_answers:
+            settings["only_reference_answers"] = True
+        return {name: value for name, value in settings.items() if name not in unused} | self.options.answer_format
 
     def as_json(self) -> dict[str, Any]:
         """`results` has every model on every entry. A lone result is repeated at the top level."""

@@ -9,6 +9,7 @@ from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint
 from xihe.base.flags import option
 from xihe.data.options import ReadOptions
+from xihe.inference.answer_format import AnswerFormat
 from xihe.inference.products import DTYPE_HELP, DecodingDType
 from xihe.inference.sampling import GreedyByDefault
 from xihe.store.checkpoint import Checkpoint
@@ -17,7 +18,7 @@ from xihe.store.runs import read_record
 
 
 @dataclass(kw_only=True)
-class EvalOptions(GreedyByDefault, ReadOptions, RoleOptions):
+class EvalOptions(AnswerFormat, GreedyByDefault, ReadOptions, RoleOptions):
     needs_answers = False
 
     compare: list[str] | None = option(None, "roles and adapters to put side by side, such as Base,CPT,LoRA-Poems")
@@ -33,6 +34,7 @@ class EvalOptions(GreedyByDefault, ReadOptions, RoleOptions):
         "auto", "score each option's own text, or list them and score A-D; auto is letter for MMLU's layout alone"
     )
 
+    only_reference_answers: bool = option(False, "allow only the answers that the file's rows have, as for labels")
     max_new_tokens: int = option(128, "longest answer", at_least=1, at_most=32768)
     seed: int | None = option(0, "for --max_samples, and for each prompt's sampling", at_least=0, below=2**63)
 
@@ -46,6 +48,8 @@ class EvalOptions(GreedyByDefault, ReadOptions, RoleOptions):
         super().__post_init__()
         if not self.data_path and not self.prompts:
             raise UserError("--data_path or --prompts is required: name the files to evaluate on")
+        if self.only_reference_answers and self.answer_format:
+            raise UserError("--only_reference_answers cannot go with --json_schema or --allowed_answers")
 
 
 def _check_reference(saved: Saved, reference: Checkpoint) -> None:

@@ -6,9 +6,9 @@ a chat's prompt through `without_open_thought`.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,19 +16,28 @@ from torch import Tensor
 
 from xihe.base.errors import UserError
 from xihe.data.tokenizer import Tokenizer
+from xihe.inference.schema import SchemaChecker
 
 MAX_GRAMMAR = 1_000_000  # characters
 # The spacing of json.dumps, which training data has. It leaves no room to wander in whitespace.
 SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# Any spelling in tokens is allowed, so an answer that the model would get right unaided stays as it is.
+OPTIONS = '%llguidance {"no_forcing": true}\n'
+_PLAINER = {
+    "oneOf constraints": "the options of a oneOf may overlap. Use anyOf",
+    "symbols.len()": "it is too large",
+    "NoExtensionBias": "no token of this model can come next",
+}
 
 
 def json_grammar(schema: Mapping[str, Any] | None) -> str:
     """With no schema, any JSON object."""
-    return f"start: {_json_rule({'type': 'object'} if schema is None else schema)}"
+    return f"start: {_json_rule({'type': 'object'} if schema is None else schema, SchemaChecker())}"
 
 
 def choice_grammar(answers: Sequence[str]) -> str:
-    if isinstance(answers, str) or not answers or not all(isinstance(one, str) and one for one in answers):
+    is_a_list = isinstance(answers, Collection) and not isinstance(answers, str) and len(answers) > 0
+    if not is_a_list or not all(isinstance(one, str) and one for one in answers):
         raise UserError("the allowed answers must be a list of one or more texts, none of them empty")
     return "start: ANSWER\nANSWER: " + " | ".join(map(_literal, dict.fromkeys(answers)))
 
@@ -37,7 +46,7 @@ def tool_call_grammar(tools: Sequence[Mapping[str, Any]], tagged: bool, several:
     """A call to one of OpenAI's `tools`, or with `several`, one or more. Llama's bare form holds only one."""
     if not tools:
         raise UserError("a tool call needs at least one tool")
-    key, calls, rules = "arguments" if tagged else "parameters", [], []
+    key, checker, calls, rules = "arguments" if tagged else "parameters", SchemaChecker(), [], []
     for number, tool in enumerate(tools):
         function = tool.get("function", tool)
         name, schema = function["name"], function.get("parameters") or {"additionalProperties": False}
@@ -45,7 +54,10 @@ def tool_call_grammar(tools: Sequence[Mapping[str, Any]], tagged: bool, several:
             raise UserError(f"the parameters of the tool {name} must be the schema of an object")
         opening = f'{{"name": {_literal(name)}, "{key}": '
         calls.append(f'{_literal(opening)} arguments_{number} "}}"')
-        rules.append(f"arguments_{number}: {_json_rule({**schema, 'type': 'object'})}")
+        try:
+            rules.append(f"arguments_{number}: {_json_rule({**schema, 'type': 'object'}, checker)}")
+        except UserError as error:
+            raise UserError(f"for the tool {name}, {error}") from None
     call = r'"<tool_call>\n" call "\n</tool_call>"' if tagged else "call"
     more = rf' ("\n" {call})*' if tagged and several else ""
     return "\n".join([f"start: {call}{more}", f"call: {' | '.join(calls)}", *rules])
@@ -55,11 +67,26 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _json_rule(schema: Mapping[str, Any]) -> str:
-    try:
-        return "%json " + json.dumps({**schema, "x-guidance": SPACING}, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"the schema is not a JSON object: {error}") from None
+def _json_rule(schema: Mapping[str, Any], checker: SchemaChecker) -> str:
+    if not isinstance(schema, Mapping):
+        raise UserError(f'the schema must be an object such as {{"type": "array"}}, not a {type(schema).__name__}')
+    try:  # without $schema, every draft is read as the latest, and no keyword is passed over as too new
+        own = {key: value for key, value in schema.items() if key != "$schema"}
+        text = json.dumps(own | {"x-guidance": SPACING}, ensure_ascii=False, allow_nan=False)
+        checker.check(json.loads(_checked(text)))
+    except RecursionError:
+        raise UserError("the schema cannot be used: it is nested too deeply") from None
+    except (TypeError, ValueError) as error:
+        raise UserError(f"the schema is not JSON: {error}") from None
+    return f"%json {text}"
+
+
+def _checked(text: str) -> str:
+    if len(text) > MAX_GRAMMAR:
+        raise UserError(f"the schema or the allowed answers take more than {MAX_GRAMMAR:,} characters")
+    if re.search("[\ud800-\udfff]", text):
+        raise UserError("the schema or the allowed answers are not valid UTF-8")
+    return text
 
 
 def without_open_thought(tokenizer: Tokenizer, prompt: list[int]) -> list[int]:
@@ -81,18 +108,17 @@ class Grammar:
     def __init__(self, tokenizer: Tokenizer, grammar: str) -> None:
         import llguidance
 
-        if len(grammar) > MAX_GRAMMAR:
-            raise UserError(f"the schema or the allowed answers take more than {MAX_GRAMMAR:,} characters")
+        grammar = OPTIONS + _checked(grammar)
         if tokenizer not in _VOCABULARIES:
             words = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
             _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(words, eos_token=list(tokenizer.stop_ids))
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False)
         self._tokenizer = tokenizer
         self._matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)
         first = self.start()
         first.allowed()
         if problem := first.error or "; ".join(self._matcher.get_grammar_warnings()):
-            raise UserError(f"the schema cannot be used: {problem}")
+            raise UserError(f"the schema or the allowed answers cannot be used: {problem}")
 
     def start(self) -> "GrammarState":
         return GrammarState(self._matcher.deep_copy(), self._tokenizer)
@@ -112,7 +138,7 @@ class GrammarState:
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         mask = np.unpackbits(bits, count=self._tokenizer.vocab_size, bitorder="little").view(bool)
         if self._matcher.is_error():
-            self.error = self._matcher.get_error().partition("\n")[0]
+            self.error = _cause(self._matcher.get_error())
             mask[:] = False
         mask[list(self._tokenizer.stop_ids)] = bool(self.error) or self._matcher.is_accepting()
         return torch.from_numpy(mask)
@@ -122,21 +148,23 @@ class GrammarState:
             self._matcher.consume_token(token)
 
 
+def _cause(error: str) -> str:
+    """Without the place in our Lark text, and the excerpt of it, which the user never wrote."""
+    error = re.split(r"\n\s*\d+ \|", error)[0].rpartition("failed to compile JSON schema: ")[2]
+    plain = (ours for theirs, ours in _PLAINER.items() if theirs in error)
+    return next(plain, " ".join(error.partition("<backtrace>")[0].split())[:300])
+
+
 class _Vocabulary:
-    """What llguidance asks of a tokenizer. It keeps this, so a strong reference would keep ours alive for ever."""
+    """What llguidance asks of a tokenizer. A token that begins with the byte 0xFF is a control token to it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = proxy(tokenizer)
         self.tokens = [text or b"\xff<[%d]>" % index for index, text in enumerate(tokenizer.token_bytes)]
         self.eos_token_id, self.bos_token_id = tokenizer.stop_ids[0], None
-        self._of_bytes = {text[0]: index for index, text in enumerate(self.tokens) if len(text) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        """Text that the grammar leaves no choice in is spelled as in training, unless a normalizer changes it."""
-        ids = self._tokenizer.encode_continuation(text.decode())
-        if b"".join(self.tokens[index] for index in ids) == text:
-            return ids
-        return [self._of_bytes[byte] for byte in text]
+        """Only forcing would encode text, and OPTIONS turns that off."""
+        return []
 
 
 _VOCABULARIES: WeakKeyDictionary[Tokenizer, Any] = WeakKeyDictionary()

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from xihe.base.files import write_text
+from xihe.convert import sampling
 from xihe.convert.card import gguf_card
 from xihe.convert.folder import export_draft
 from xihe.convert.gguf import architecture, file
@@ -24,7 +25,7 @@ def export_gguf(model: XiheForCausalLM, saved: Saved, folder: Path, dtype: str) 
         keys = {"name": "base_model.0.name", "revision": "base_model.0.version", "license": "license"}
         metadata |= {f"general.{keys[key]}": value for key, value in facts.source.items() if value}
         metadata["general.base_model.count"] = 1
-    metadata |= vocabulary(tokenizer, config.vocab_size, facts.chat)
+    metadata |= vocabulary(tokenizer, config.vocab_size, facts.chat) | sampling.for_gguf()
     tensors, precision = architecture.to_gguf(config, model.state_dict()), file.PRECISIONS[dtype]
     name = f"model-{precision.storage.name}.gguf"  # not the label, whose spaces a Modelfile would have to quote
 
