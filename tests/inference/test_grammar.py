@@ -29,9 +29,9 @@ def closed(**properties):
 ITEM = closed(名称={"type": "string", "maxLength": 3}, price={"type": "integer", "minimum": -5, "maximum": 120})
 ORDER = closed(
     status={"enum": ["已取消", "shipped", 'a"\n龘', None]},
-    items={"type": "array", "items": {"$ref": "#/$defs/item"}, "minItems": 1, "maxItems": 2},
+    items={"type": "array", "items": {"$ref": "#/$defs/商品"}, "minItems": 1, "maxItems": 2},
     code={"anyOf": [{"type": "string", "pattern": r"^[A-Z]\d{2}$"}, {"type": "boolean"}]},
-) | {"$defs": {"item": ITEM}}
+) | {"$defs": {"商品": ITEM}}
 TOOLS = [{"type": "function", "function": one} for one in ({"name": "订购", "parameters": ORDER}, {"name": "now"})]
 CALL = {"name": "订购", "arguments": {"status": "已取消", "items": [{"名称": "茶", "price": 3}], "code": "A12"}}
 
@@ -141,6 +141,7 @@ REFUSED = [
     ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
     ({"type": "string", "format": "colour"}, "Unknown format: colour"),
     ({"type": "string", "pattern": "(?=a)"}, "look-ahead"),
+    ({"maxItems": 2**31}, "above 10,000"),
     ({"minProperties": 2}, "repeating a key"),
     ({"enum": [2**53 + 1]}, "too large to be written exactly"),
     ({"$ref": "#/$defs/missing"}, "leads nowhere"),

@@ -153,6 +153,7 @@ def verify(
     replies = generate(native, prompts, greedy, tokenizer.stop_ids)
     padding = list(range(native.num_tokens, native.config.vocab_size)) or None
     settings = {"do_sample": False, "max_new_tokens": greedy.max_new_tokens, "suppress_tokens": padding}
+    settings |= dict.fromkeys(["temperature", "top_k", "top_p"])  # or version 4 warns that it will not use them
     for reply in replies:
         prompt = torch.tensor([reply.prompt])
         output = exported.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)

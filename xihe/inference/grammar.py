@@ -72,13 +72,13 @@ def _json_rule(schema: Mapping[str, Any], checker: SchemaChecker) -> str:
         raise UserError(f'the schema must be an object such as {{"type": "array"}}, not a {type(schema).__name__}')
     try:  # without $schema, every draft is read as the latest, and no keyword is passed over as too new
         own = {key: value for key, value in schema.items() if key != "$schema"}
-        text = json.dumps(own | {"x-guidance": SPACING}, ensure_ascii=False, allow_nan=False)
-        checker.check(json.loads(_checked(text)))
+        own = json.loads(_checked(json.dumps(own, ensure_ascii=False, allow_nan=False)))  # a copy, of JSON's types
+        checker.check(own)
     except RecursionError:
         raise UserError("the schema cannot be used: it is nested too deeply") from None
     except (TypeError, ValueError) as error:
         raise UserError(f"the schema is not JSON: {error}") from None
-    return f"%json {text}"
+    return "%json " + json.dumps(own | {"x-guidance": SPACING}, ensure_ascii=False)
 
 
 def _checked(text: str) -> str:
@@ -111,7 +111,7 @@ class Grammar:
         grammar = OPTIONS + _checked(grammar)
         if tokenizer not in _VOCABULARIES:
             words = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
-            _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(words, eos_token=list(tokenizer.stop_ids))
+            _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(words)
         limits = llguidance.LLParserLimits(max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False)
         self._tokenizer = tokenizer
         self._matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)

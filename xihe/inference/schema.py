@@ -4,13 +4,15 @@ import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any, NoReturn
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from xihe.base.errors import UserError
 
 MAX_DEPTH = 64  # this and MAX_PARTS count each $ref as if it were written out
 MAX_PARTS = 20_000
 MAX_NAMES = {"properties": 500, "required": 500, "patternProperties": 10}  # compiling takes time in their square
+MAX_ITEMS = 10_000  # older versions of llguidance write out each item
+MAX_KEY_PATTERNS = 30  # patternProperties in all, since allOf can join them
 
 _BY_NAME = ("properties", "patternProperties")
 _NESTING = ("additionalProperties", "items", "prefixItems", "additionalItems", "allOf", "anyOf", "oneOf")
@@ -39,6 +41,9 @@ def _check_keywords(schema: dict[str, Any], place: str) -> None:
             _refuse(place, f"{key} must be {'a list of names' if kind is list else 'an object'}")
         if len(names) > limit:
             _refuse(place, f"{key} has more than {limit} entries")
+    for key in ("minItems", "maxItems"):
+        if isinstance(schema.get(key), int) and schema[key] > MAX_ITEMS:
+            _refuse(place, f"{key} is above {MAX_ITEMS:,}. Lower it, or leave it out")
     if isinstance(least := schema.get("minProperties"), int | float) and least > max(
         1, len(schema.get("required", []))
     ):
@@ -53,7 +58,7 @@ def _check_keywords(schema: dict[str, Any], place: str) -> None:
 
 
 def _resolve(root: Any, reference: Any, place: str) -> Any:
-    if not isinstance(reference, str) or len(reference) > 500 or not f"{reference}/".startswith("#/"):
+    if not isinstance(reference, str) or len(reference) > 1000 or not f"{reference}/".startswith("#/"):
         _refuse(place, f"the $ref {reference!r:.80} is not a place in this schema, such as '#/$defs/name'")
     target = root
     for step in unquote(reference).split("/")[1:]:
@@ -73,7 +78,7 @@ def _check_id(part: Any, place: str) -> None:
 def _parts(root: Any, schema: dict[str, Any], place: str) -> Iterator[tuple[Any, str, bool]]:
     """The schemas inside one, with their places, and whether a value must always hold a value of theirs."""
     if "$ref" in schema:
-        yield _resolve(root, schema["$ref"], place), schema["$ref"], True
+        yield _resolve(root, schema["$ref"], place), unquote(schema["$ref"]), True
     required = set(schema.get("required", [])) if schema.get("type", "object") == "object" else set()
     for key in _BY_NAME:
         for name, part in schema.get(key, {}).items():
@@ -90,10 +95,12 @@ class SchemaChecker:
     """One for each grammar, so that MAX_PARTS holds for all of its schemas together."""
 
     def __init__(self) -> None:
-        self._parts_left = MAX_PARTS
+        self._parts_left, self._patterns_left = MAX_PARTS, MAX_KEY_PATTERNS
         self._checked: dict[int, Any] = {}  # by id; holding them keeps their ids their own
 
     def check(self, root: dict[str, Any]) -> None:
+        """Each $ref is rewritten as a strict URI, since pydantic leaves Chinese names in it as they are."""
+
         def visit(schema: Any, place: str, around: list[int], always_around: list[int]) -> None:
             self._parts_left -= 1
             if self._parts_left < 0 or len(around) >= MAX_DEPTH:
@@ -108,6 +115,11 @@ class SchemaChecker:
             if id(schema) not in self._checked:
                 self._checked[id(schema)] = schema
                 _check_keywords(schema, place)
+                self._patterns_left -= len(schema.get("patternProperties", {}))
+                if self._patterns_left < 0:
+                    _refuse(place, f"patternProperties have more than {MAX_KEY_PATTERNS} entries in all")
+                if isinstance(reference := schema.get("$ref"), str):
+                    schema["$ref"] = quote(reference, safe="#/$%:")
             if schema is not root:
                 _check_id(schema, place)
             for part, inner_place, is_always in _parts(root, schema, place):
