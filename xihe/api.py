@@ -132,9 +132,9 @@ class Model:
         module = self.module
         state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in module.parameters()]
         if state != self._made_from:
-            is_plain = isinstance(module, XiheForCausalLM) and not is_for_decoding(module)
-            self._decoder = for_decoding(module, device_of(module), self.dtype) if is_plain else module
-            self._recent, self._made_from = RecentSequences(), list(state)
+            if isinstance(module, XiheForCausalLM) and not is_for_decoding(module):
+                module = for_decoding(module, device_of(module), self.dtype)
+            self._decoder, self._recent, self._made_from = module, RecentSequences(), list(state)
         return RunningBatch(self._decoder, self.tokenizer.stop_ids, self._recent)
 
     def _warn_if_cut_off(self, replies: Sequence[Reply], errors: Sequence[str | None], grammar: Grammar | None) -> None:
