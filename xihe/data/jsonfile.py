@@ -22,7 +22,7 @@ _MEMBER = re.compile(r'\s*[{,]\s*"([^"]*)"\s*:\s*')  # of an object, up to its v
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Of a repeated key, json would silently keep the last value only."""
     fields: dict[str, Any] = {}
     for key, value in pairs:
@@ -31,7 +31,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=_without_repeats, strict=False)
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, object_pairs_hook=without_repeats, strict=False)
 
 
 def json_rows(raw: Any, path: Path, note: Note = lambda _: None) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from typing import Any
 from xihe.base.errors import UserError
 from xihe.base.flags import Flags, option
 from xihe.data.formats import format_of
-from xihe.data.jsonfile import _without_repeats
+from xihe.data.jsonfile import without_repeats
 from xihe.data.textfile import open_text
 from xihe.data.tokenizer import Tokenizer
 from xihe.inference.grammar import MAX_GRAMMAR, Grammar, choice_grammar, json_grammar
@@ -62,7 +62,7 @@ def _read(path: Path) -> str:
 
 def _parse(text: str, place: object) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{place} is not valid JSON: {error}") from None
 
