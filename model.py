@@ -431,16 +431,19 @@ class CachedPacking(Packing):
     """New tokens that continue the rows of a cache. One pass may read prompts and continue answers."""
 
     def __init__(self, lengths: Sequence[int], before: list[int], cache: KVCache) -> None:
-        super().__init__(lengths, cache.keys.device)
-        self.positions = self.positions + to_device(torch.tensor(before), cache.keys.device)[self.sample]
+        rows = [row for row, length in enumerate(lengths) for _ in range(length)]
+        positions = [at for start, end in zip(before, cache.filled, strict=True) for at in range(start, end)]
+        numbers = to_device(torch.tensor([*lengths, *rows, *positions]), cache.keys.device)  # one copy for all three
+        self.lengths = lengths
+        self.sizes, self.sample, self.positions = numbers.split_with_sizes([len(lengths), len(rows), len(rows)])
         # Neighbours share an attention call if each has one new token, or if each has a few. Idle rows cost nothing.
         kinds = [min(length, 2) if length <= 64 else -1 - row for row, length in enumerate(lengths)]
-        runs = [list(rows) for kind, rows in groupby(range(len(lengths)), kinds.__getitem__) if kind]
+        runs = [list(run) for kind, run in groupby(range(len(lengths)), kinds.__getitem__) if kind]
         spans = [slice(run[0], run[-1] + 1) for run in runs]
         self.counts = [sum(lengths[span]) for span in spans]
         self.groups = [
-            CachedRows(cache, span, lengths[span], positions, max(cache.filled[span]))
-            for span, positions in zip(spans, self.positions.split(self.counts), strict=True)
+            CachedRows(cache, span, lengths[span], own) if lengths[span.start] > 1 else NextTokens(cache, span, own)
+            for span, own in zip(spans, self.positions.split_with_sizes(self.counts), strict=True)
         ]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
@@ -451,38 +454,31 @@ class CachedPacking(Packing):
 
 
 class CachedRows:
-    """Neighbouring rows of a cache. They store their new keys and values, and attend to their first `end`."""
+    """Neighbouring rows of a cache. They store their new keys and values, and attend to all that they hold."""
 
-    def __init__(self, cache: KVCache, span: slice, lengths: Sequence[int], positions: Tensor, end: int) -> None:
-        self.positions, self.shape = positions, (len(lengths), max(lengths))
-        rows = self.places = torch.arange(len(positions), device=positions.device)  # [T] each token's among [B, L]
-        if max(lengths) > 1:
-            padded = Packing(lengths, positions.device)
-            rows, self.places = padded.sample, padded.sample * max(lengths) + padded.positions
-        both, kv_heads = (cache.keys[:, span], cache.values[:, span]), cache.keys.size(2)
-        heads = rows[:, None] * kv_heads + torch.arange(kv_heads, device=rows.device)
-        self.slots = (heads * cache.capacity + positions[:, None]).flatten()  # [T x kv] where each new vector goes
-        self.stores = [x.flatten(1, 3).unbind() for x in both]  # for each layer, [B x kv x capacity, D]
-        self.seen = [x[..., :end, :].unbind() for x in both]  # for each layer, [B, kv, end, D]
+    def __init__(self, cache: KVCache, span: slice, lengths: Sequence[int], positions: Tensor) -> None:
+        new, end = Packing(lengths, positions.device), max(cache.filled[span])
+        self.shape = (len(lengths), max(lengths))
+        self.rows, self.places, self.positions = new.sample, new.positions, positions  # [T] each
+        self.keys, self.values = cache.keys[:, span, :, :end], cache.values[:, span, :, :end]
         # A query sees the keys up to its own position, so the mask is right for any number of new tokens.
-        is_seen = torch.arange(end, device=rows.device) <= self.padded(positions)[:, None, :, None]  # [B, 1, L, end]
-        self.mask = torch.where(is_seen, 0.0, -math.inf).to(cache.keys.dtype)
+        self.mask = mask_after(self.padded(positions), end, self.keys.dtype)[:, None]  # [B, 1, L, end]
 
     def padded(self, x: Tensor) -> Tensor:
         """From [T, ...] to [B, L, ...]."""
-        return x.new_zeros(math.prod(self.shape), *x.shape[1:]).index_copy_(0, self.places, x).unflatten(0, self.shape)
+        return x.new_zeros(*self.shape, *x.shape[1:]).index_put_((self.rows, self.places), x)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
-        keys, values = self.seen[0][layer], self.seen[1][layer]
-        if v.dtype != values.dtype or torch.is_grad_enabled():  # no gradient flows through a cache
-            q, k, v = (x.detach().to(values.dtype) for x in (q, k, v))
-        self.stores[0][layer].index_copy_(0, self.slots, k.flatten(0, 1))
-        self.stores[1][layer].index_copy_(0, self.slots, v.flatten(0, 1))
-        if self.shape[1] == 1 and prefix is None:  # the heads that share keys go as more queries, [B, kv, H / kv, D]
-            queries = q.unflatten(1, (k.shape[1], -1))
-            return F.scaled_dot_product_attention(queries, keys, values, self.mask).reshape(q.shape)
-        y = attention(self.padded(q).transpose(1, 2), keys, values, self.mask, prefix)
-        return y.transpose(1, 2).flatten(0, 1).index_select(0, self.places)
+        keys, values = self.keys[layer], self.values[layer]  # [B, kv, end, D]
+        keys[self.rows, :, self.positions] = k.detach().to(keys.dtype)  # no gradient flows through a cache
+        values[self.rows, :, self.positions] = v.detach().to(keys.dtype)
+        y = attention(self.padded(q.to(keys.dtype)).transpose(1, 2), keys, values, self.mask, prefix)
+        return y[self.rows, :, self.places]
+
+
+def mask_after(positions: Tensor, end: int, dtype: torch.dtype) -> Tensor:
+    """[..., end] to add to attention's scores: 0 up to each position, and minus infinity after it."""
+    return torch.where(torch.arange(end, device=positions.device) <= positions[..., None], 0.0, -math.inf).to(dtype)
 
 
 # Kernels for particular devices
@@ -535,7 +531,7 @@ class PaddedPacking(Packing):
 
 def repeat_heads(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values for each query head. With shared heads, CUDA would often hold all L x L scores in fp32."""
-    return x.repeat_interleave(q.size(1) // x.size(1), dim=1)
+    return x if x.size(1) == q.size(1) else x.repeat_interleave(q.size(1) // x.size(1), dim=1)
 
 
 class BlockPacking(Packing):
@@ -583,6 +579,31 @@ class BlockPacking(Packing):
             outputs.append((weights.flatten(2, 3) @ v).view(queries.shape))
         y = torch.cat(outputs).transpose(1, 2).index_select(0, self.order.argsort()).view(tokens + padding, -1, size)
         return y[:tokens] if padding else y
+
+
+class NextTokens:
+    """CachedRows for one new token in each row, which is what decoding mostly does, in fewer operations."""
+
+    def __init__(self, cache: KVCache, span: slice, positions: Tensor, end: int = 0) -> None:
+        end = end or max(cache.filled[span])
+        keys, values = cache.keys[:, span].flatten(1, 2), cache.values[:, span].flatten(1, 2)
+        self.stores = keys.flatten(1, 2).unbind(), values.flatten(1, 2).unbind()  # per layer, [B x kv x capacity, D]
+        self.keys, self.values = keys[:, :, :end].mT.unbind(), values[:, :, :end].unbind()  # [B x kv, D, end], and .mT
+        self.positions, per_head = positions, positions[:, None].expand(-1, cache.keys.size(2)).flatten()
+        self.slots = torch.arange(len(per_head), device=keys.device).mul_(cache.capacity).add_(per_head)
+        self.mask = mask_after(per_head, end, keys.dtype)[:, None]  # [B x kv, 1, end]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, prefix: Tensor | None) -> Tensor:
+        keys, values, mask, (rows, kv_heads, size) = self.keys[layer], self.values[layer], self.mask, k.shape
+        if v.dtype != values.dtype or torch.is_grad_enabled():
+            q, k, v = (x.detach().to(values.dtype) for x in (q, k, v))
+        self.stores[0][layer].index_copy_(0, self.slots, k.reshape(-1, size))
+        self.stores[1][layer].index_copy_(0, self.slots, v.reshape(-1, size))
+        queries = q.reshape(rows * kv_heads, -1, size)  # the heads that share keys go as more queries
+        if prefix is None and values.dtype == torch.float32:  # in half precision, the scores would be rounded
+            return mask.baddbmm(queries, keys, alpha=size**-0.5).softmax(-1).bmm(values).view(q.shape)
+        queries, keys, values, mask = (x.unflatten(0, (rows, kv_heads)) for x in (queries, keys.mT, values, mask))
+        return attention(queries, keys, values, mask, prefix).reshape(q.shape)
 
 
 def share_openings(ids: list[int], lengths: Sequence[int]) -> tuple[Tensor, Tensor, list[int], list[int]]:

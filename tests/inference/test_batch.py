@@ -139,19 +139,19 @@ def test_a_pass_pays_only_for_the_rows_that_take_part(monkeypatch):
     batch = RunningBatch(random_model(), [])
     batch.join(*(row([at]) for at in range(7)))
     batch.step()
-    shapes, attention = [], model_file.F.scaled_dot_product_attention
+    shapes, mask_after = [], model_file.mask_after
 
-    def watching(q, k, *rest, **settings):
-        shapes.append((len(q), q[0].numel() // batch.model.config.hidden_size, k.size(2)))  # rows, queries, keys
-        return attention(q, k, *rest, **settings)
+    def watching(*arguments):
+        shapes.append((mask := mask_after(*arguments)).shape)
+        return mask
 
-    monkeypatch.setattr(model_file.F, "scaled_dot_product_attention", watching)
+    monkeypatch.setattr(model_file, "mask_after", watching)
     batch.join(row([9] * 41))
     batch.step()
     for each in batch.rows[1:]:
         batch.leave(each)
     batch.step()
-    assert shapes == [(7, 1, 2), (1, 40, 40)] * 2 + [(1, 1, 3)] * 2
+    assert shapes == [(7 * 2, 2), (1, 40, 40), (1 * 2, 3)]  # a step has a mask for each row and head of keys
 
 
 def test_the_cache_follows_the_real_length_and_not_the_limit(monkeypatch):

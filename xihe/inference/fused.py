@@ -38,6 +38,7 @@ def for_decoding(
     table = builder.table("embeddings", model.embed_tokens.weight)
     fused.embed_tokens = _Call(lambda ids: F.embedding(ids, table))
     fused.layers = nn.ModuleList(FusedBlock(block, model.config, builder) for block in model.layers)
+    fused.norm.forward = _rms_norm(fused.norm.weight, model.config.rms_norm_eps)
     rows = builder.table("untied", model.head_weight) if model.lm_head else table
     fused.head = builder.shared("head", lambda: precision.head(model.head_weight, rows))
     fused.cache_dtype = precision.small_dtype

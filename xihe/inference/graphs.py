@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xihe.base.console import log
-from xihe.model import CachedRows, KVCache, XiheForCausalLM, to_device
+from xihe.model import KVCache, NextTokens, XiheForCausalLM, to_device
 
 
 def record(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -42,8 +42,8 @@ class _RecordedCache:
     def filled(self) -> list[int]:
         return [1] * len(self.positions)  # so that prompt tuning adds nothing
 
-    def extend(self, lengths: Sequence[int]) -> CachedRows:
-        return CachedRows(self.cache, slice(len(lengths)), lengths, self.positions, self.cache.capacity)
+    def extend(self, lengths: Sequence[int]) -> NextTokens:
+        return NextTokens(self.cache, slice(len(lengths)), self.positions, self.cache.capacity)
 
 
 class StepGraphs:
