@@ -72,9 +72,16 @@ async def decode(engine: Engine, served: ServedModel, row: Row, answer: Answer, 
         watcher.cancel()
 
 
-def describe(name: str, served: ServedModel) -> dict[str, Any]:
+def describe(name: str, served: ServedModel, options: ServingOptions) -> dict[str, Any]:
     standard = {"id": name, "object": "model", "created": served.created, "owned_by": "xihe"}
-    return standard | {"root": served.name, "max_model_len": served.context, "chat": served.chat}
+    defaults = {
+        "temperature": 0 if options.decode_strategy == "greedy" else options.temperature,
+        "top_p": options.top_p,
+        "top_k": options.top_k,
+        "repetition_penalty": options.repetition_penalty,
+        "max_tokens": options.max_new_tokens,
+    }
+    return standard | {"root": served.name, "max_model_len": served.context, "chat": served.chat, "defaults": defaults}
 
 
 def create_app(catalog: Catalog, engine: Engine, options: ServingOptions, key: str | None) -> FastAPI:
@@ -106,11 +113,12 @@ def create_app(catalog: Catalog, engine: Engine, options: ServingOptions, key: s
 
     @api.get("/models")
     def models() -> Response:
-        return as_response({"object": "list", "data": [describe(*item) for item in catalog.listing().items()]})
+        data = [describe(name, served, options) for name, served in catalog.listing().items()]
+        return as_response({"object": "list", "data": data})
 
     @api.get("/models/{name}")
     def model(name: str) -> Response:
-        return as_response(describe(name, catalog.find(name)))
+        return as_response(describe(name, catalog.find(name), options))
 
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
