@@ -8,25 +8,26 @@ from xihe.evaluation.comparison import Comparison
 from xihe.evaluation.task import Scores, Task
 from xihe.scoring.scorers import SCORERS, json_fields
 
-_ROWS = {"text": "documents", "chat": "chats", "pair": "pairs", "choice": "questions", "prompts": "prompts"}
+_ROWS = {"text": "document", "chat": "chat", "pair": "pair", "choice": "question", "prompts": "prompt"}
 _LOSS = {"chat": "answer loss", "pair": "chosen answer loss", "choice": "right option loss"}
+_COUNTS = {"stop_rate": "finished answers", "failure_rate": "failed answers"}  # shares that are shown as "1 of 312"
 # Each measure's format, and which end is the better, if either is.
 _MEASURES: dict[str, tuple[str, Callable[..., float] | None]] = {
     **{
-        name + suffix: (".1%", better)
+        name + suffix: ("percent", better)
         for name in (*SCORERS, "accuracy")
         for suffix, better in (("", max), ("_interval", None))
     },
-    "accuracy_norm": (".1%", max),
+    "accuracy_norm": ("percent", max),
     "margin": (".4f", max),
-    "reward_accuracy": (".1%", max),
+    "reward_accuracy": ("percent", max),
     "reward_margin": (".4f", max),
     "loss": (".4f", min),
     "perplexity": (",.2f", min),
     "bits_per_byte": (".4f", min),
-    "stop_rate": (".0%", max),
-    "repetition_rate": (".1%", min),
-    "failure_rate": (".0%", min),
+    "stop_rate": ("count", max),
+    "repetition_rate": ("percent", min),
+    "failure_rate": ("count", min),
     "mean_length": (".1f", None),
 }
 
@@ -34,6 +35,7 @@ _MEASURES: dict[str, tuple[str, Callable[..., float] | None]] = {
 class Cell(NamedTuple):
     text: str
     mark: str = ""  # best, warn or unknown
+    has_failures: bool = False  # the report links to them
 
 
 class Block(NamedTuple):
@@ -42,17 +44,29 @@ class Block(NamedTuple):
     lines: list[tuple[str, list[Cell]]]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _percent(share: float) -> str:
+    """With more decimals where one would round "some" to none, or "nearly all" to all."""
+    decimals = 1
+    while 1e-9 < share < 1 - 1e-9 and round(100 * share, decimals) in (0, 100):
+        decimals += 1
+    return f"{share:.{decimals}%}"
+
+
 def _note(task: Task, scores: Scores) -> str:
     counts, length = task.counts, task.entry.max_seq_len
-    parts = [f"{counts['rows']:,} {_ROWS[counts['kind']]}"]
+    parts = [counted(counts["rows"], _ROWS[counts["kind"]])]
     parts += [f"pooled from {len(task.entry.files)} files"] * (len(task.entry.files) > 1)
     parts += [f"{counts[key]:,} {key}" for key in ("truncated", "dropped", "skipped") if counts[key]]
-    parts += [f"{counts['samples']:,} samples by --max_samples"] * bool(task.entry.options.max_samples)
+    parts += [f"{counted(counts['samples'], 'sample')} drawn at random"] * bool(task.entry.options.max_samples)
     if scores.get("scored", counts["samples"]) < counts["samples"]:
         parts.append(f"{scores['scored']:,} with a reference answer")
-    parts += [f"{scores['tokens']:,} tokens scored"] if "tokens" in scores else []
+    parts += [f"{counted(scores['tokens'], 'token')} scored"] if "tokens" in scores else []
     parts += [f"chance {scores['chance']:.1%}"] if "chance" in scores else []
-    return ", ".join([*parts, f"max_seq_len {length:,}"])
+    return ", ".join([*parts, f"context of {counted(length, 'token')}"])
 
 
 def _overlap(scores: Scores, rows: int) -> Cell:
@@ -63,7 +77,7 @@ def _overlap(scores: Scores, rows: int) -> Cell:
 
 
 def _interval(low: float, high: float) -> str:
-    return f"{100 * low:.1f}-{high:.1%}"
+    return f"{_percent(low).removesuffix('%')}-{_percent(high)}"
 
 
 def _field_lines(results: list[Scores]) -> list[tuple[str, list[Cell]]]:
@@ -71,7 +85,7 @@ def _field_lines(results: list[Scores]) -> list[tuple[str, list[Cell]]]:
     wanted = {key for row in results[0].get("answers", []) for key in json_fields("", row.get("reference", ""))}
     fields = [scores.get("fields", {}) for scores in results]
     return [
-        (f"field {_short(key)}", [Cell(f"{one[key]['accuracy']:.1%} of {one[key]['rows']:,}") for one in fields])
+        (f"field {_short(key)}", [Cell(f"{_percent(one[key]['accuracy'])} of {one[key]['rows']:,}") for one in fields])
         for key in fields[0]
         if key in wanted and all(key in one for one in fields)
     ]
@@ -82,14 +96,23 @@ def _short(text: str) -> str:
     return text if len(text) <= 50 else f"{text[:47]}..."
 
 
+def _format(value: float, style: str, scores: Scores) -> str:
+    if style == "count":
+        return f"{round(value * len(scores['answers'])):,} of {len(scores['answers']):,}"
+    return _percent(value) if style == "percent" else format(value, style)
+
+
 def _line(key: str, kind: str, results: list[Scores]) -> tuple[str, list[Cell]]:
     (style, better), values = _MEASURES[key], [scores[key] for scores in results]
     if key.endswith("_interval"):
         return "  95% interval", [Cell(_interval(*value)) for value in values]
-    texts = [format(value, style) for value in values]
-    best = format(better(values), style) if better and len(set(texts)) > 1 else None
-    name = _LOSS.get(kind, key) if key == "loss" else key.replace("_", " ")
-    return name, [Cell(text, "best" * (text == best)) for text in texts]
+    texts = [_format(value, style, results[0]) for value in values]
+    best = texts[values.index(better(values))] if better and len(set(texts)) > 1 else None
+    name = _LOSS.get(kind, key) if key == "loss" else _COUNTS.get(key, key.replace("_", " "))
+    return name, [
+        Cell(text, "best" * (text == best), has_failures=key == "failure_rate" and value > 0)
+        for text, value in zip(texts, values, strict=True)
+    ]
 
 
 def blocks(comparison: Comparison) -> list[Block]:
