@@ -1,6 +1,7 @@
 // Whatever a person or a model wrote enters the page as text nodes, never as HTML.
 
 const POLL_MS = 3000;
+const PATIENCE_MS = 20000; // for the list of models
 const $ = (id) => document.getElementById(id);
 const selects = [$("left"), $("right")];
 const settings = [...document.querySelectorAll("#settings input")];
@@ -76,7 +77,7 @@ function notify(message, { isError = true, canResend = false } = {}) {
   if ($("message").textContent !== message) $("message").textContent = message; // a screen reader says each change
   $("message").className = isError ? "error" : "";
   $("notice").hidden = !message;
-  $("resend").hidden = !canResend;
+  $("resend").hidden = !message || !canResend;
 }
 
 function askForKey(wasWrong) {
@@ -101,7 +102,7 @@ function showModels(list) {
     if (!chosen || select.hidden || select.value === chosen) return [];
     return [`${chosen} is no longer on the server, so ${select.value} takes its place.`];
   });
-  if (changes.length) notify(changes.join(" "), { isError: false, canResend: !$("resend").hidden });
+  if (changes.length) notify(changes.join("\n"), { isError: false, canResend: !$("resend").hidden });
 }
 
 function showSettings() {
@@ -120,16 +121,17 @@ function showButtons() {
 }
 
 async function refresh({ keyIsNew = false } = {}) {
-  const [keySent, canResend] = [key, () => !$("resend").hidden];
-  const { data, error } = await call("models")
+  const keySent = key;
+  const { data, error } = await call("models", { signal: AbortSignal.timeout(PATIENCE_MS) })
     .then((response) => response.json())
     .catch((error) => ({ error }));
   if (key !== keySent) return;
+  const canResend = !$("resend").hidden;
   if (error ? error.status !== 401 : !data.length) {
     offline = true;
-    return notify(error ? explain(error) : "The server has no model that it can open.", { canResend: canResend() });
+    return notify(error ? explain(error) : "The server has no model that it can open.", { canResend });
   }
-  if (offline) notify(error ? "" : "The server is back.", { isError: false, canResend: !error && canResend() });
+  if (offline) notify(error ? "" : "The server is back.", { isError: false, canResend });
   offline = false;
   if (error) return askForKey(keyIsNew);
   if (!$("unlock").hidden) $("question").focus();
@@ -252,7 +254,7 @@ function takeBackIfRefused(turn) {
   $("question").value = turn.question;
   offline = turn.answers.some(({ error }) => isUnreachable(error));
   const problems = turn.answers.filter(({ error }) => error.status !== 401); // the key has a form of its own
-  notify([...new Set(problems.map(({ error, model }) => explain(error, model)))].join(" "), { canResend: true });
+  notify([...new Set(problems.map(({ error, model }) => explain(error, model)))].join("\n"), { canResend: true });
 }
 
 function send() {
