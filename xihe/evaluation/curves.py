@@ -36,8 +36,8 @@ def _ticks(low: float, high: float, is_log: bool) -> list[float]:
         return ticks[:: math.ceil(len(ticks) / MAX_TICKS)]
     if low == high:
         return [low]
-    ticks = MaxNLocator(MAX_TICKS - 1, steps=[1, 2, 5, 10], min_n_ticks=3).tick_values(low, high)
-    return [tick for tick in ticks if low <= tick <= high]
+    candidates = MaxNLocator(MAX_TICKS - 1, steps=[1, 2, 5, 10], min_n_ticks=3).tick_values(low, high)
+    return [tick for tick in candidates if low <= tick <= high]
 
 
 def loss_plot(run_dir: Path) -> Plot | None:
