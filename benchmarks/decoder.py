@@ -41,9 +41,6 @@ class Options(ModelOptions):
     device: str = option("auto", DEVICE_HELP)
     dtype: DecodingDType = option("auto", DTYPE_HELP)
 
-    def tunes_allocator(self) -> bool:
-        return True
-
 
 def ours(options: Options) -> Side:
     model = for_decoding(find_role(options.save_dir, None, None).load(), choose_device(options.device), options.dtype)

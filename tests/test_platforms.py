@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from tests.support import run
-from xihe.base import console, devices
+from xihe.base import console, contention, devices
 from xihe.base.errors import UserError
 from xihe.store.find import find_model
-from xihe.training import contention
 from xihe.training.parallel import choose_backend
 
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="for Linux with glibc")
@@ -96,7 +95,7 @@ def test_the_spare_team_makes_waiting_threads_sleep_and_changes_no_sum():
 import os, resource
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import torch
-from xihe.training.contention import threads_that_sleep
+from xihe.base.contention import threads_that_sleep
 x = torch.rand(2**20)
 def sleeps():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw

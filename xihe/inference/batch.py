@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from xihe.base.contention import Contention
 from xihe.inference.graphs import StepGraphs
 from xihe.inference.prefixes import Cached, RecentSequences, longest_match
 from xihe.inference.sampling import Sampler, choose_tokens
 from xihe.model import Output, to_device
 
 WORTH_WAITING = 8  # tokens. A prompt that shares so many with one that is being read waits, and then copies them
+_contention = Contention()  # one for the process, so that each answer need not find out again
 
 
 class CausalLM(Protocol):
@@ -118,6 +120,8 @@ class RunningBatch:
 
         After an error, all rows must leave.
         """
+        if self._device.type == "cpu":
+            _contention.adapt()
         try:
             self._make_room(self.rows)
             return self._run(self._next_pieces())

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import socket
 from collections.abc import Callable
-from threading import Thread
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -32,7 +32,9 @@ class Server(uvicorn.Server):
         """Whatever is wrong with the default model or the address is raised here, before any request."""
         catalog, self.engine = Catalog(options), Engine(load, options)
         self.default = catalog.find(DEFAULT)
-        self.engine.batch_for(self.default)
+        # All of torch's work is on this one thread. A second would bring its own workers, and slow the first's down.
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._thread.submit(self.engine.batch_for, self.default).result()
         self.listener = listen(options.host, options.port)
         host = f"[{options.host}]" if ":" in options.host else options.host
         self.url = f"http://{host}:{self.listener.getsockname()[1]}"
@@ -47,13 +49,14 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     def serve_until_stopped(self) -> None:
-        thread = Thread(target=self.engine.run, name="engine")
-        thread.start()
+        running = self._thread.submit(self.engine.run)
+        running.add_done_callback(lambda _: setattr(self, "should_exit", True))  # without it, requests would hang
         try:
             self.run([self.listener])
         finally:
             self.engine.close()
-            thread.join()
+            self._thread.shutdown()
+        running.result()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.engine.call_soon = asyncio.get_running_loop().call_soon_threadsafe

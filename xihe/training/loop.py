@@ -6,11 +6,11 @@ import time
 import torch
 from torch.nn.utils import clip_grad_norm_
 
+from xihe.base.contention import adapt_to_contention
 from xihe.base.devices import autocast, choose_device, choose_dtype, device_of
 from xihe.base.interrupts import StopRequest
 from xihe.model import XiheForCausalLM
 from xihe.training.compiler import compile_model, compiling_pays
-from xihe.training.contention import adapt_to_contention
 from xihe.training.objective import Objective, StepStats
 from xihe.training.optim import Optimizer
 from xihe.training.optimizer_state import restore_optimizer, store_optimizer

@@ -7,7 +7,7 @@ run would depend on what else is running. Instead the same threads are made to s
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from time import perf_counter
 from typing import TypeVar
@@ -39,17 +39,34 @@ def threads_that_sleep() -> ThreadPoolExecutor:
     return spare
 
 
+class Contention:
+    """Call `adapt` between steps of work. It looks whether this process has had to wait for a core."""
+
+    def __init__(self) -> None:
+        self._looked, self._totals = perf_counter(), scheduled_seconds()
+        self._spare: ThreadPoolExecutor | None = None
+
+    def adapt(self) -> None:
+        if (now := perf_counter()) - self._looked <= _INTERVAL:
+            return
+        before, self._looked, self._totals = self._totals, now, scheduled_seconds()
+        ran, waited = self._totals - before
+        if ran + waited < _INTERVAL / 2:  # it was idle, which shows nothing
+            return
+        if waited <= (ran + waited) * (_FREE if self._spare else _CROWDED):
+            self.close()
+        elif not self._spare:
+            self._spare = threads_that_sleep()
+
+    def close(self) -> None:
+        if spare := self._spare:
+            self._spare = None
+            spare.shutdown()
+
+
 def adapt_to_contention(updates: Iterable[T]) -> Iterator[T]:
-    """The same updates. Between them, it looks whether this process has had to wait for a core."""
-    is_crowded, looked, totals = False, perf_counter(), scheduled_seconds()
-    with ExitStack() as sleeping:
+    """The same updates, with a look between them."""
+    with closing(Contention()) as contention:
         for update in updates:
             yield update
-            if (now := perf_counter()) - looked > _INTERVAL:
-                before, looked, totals = totals, now, scheduled_seconds()
-                ran, waited = totals - before
-                was_crowded, is_crowded = is_crowded, waited > (ran + waited) * (_FREE if is_crowded else _CROWDED)
-                if not is_crowded:
-                    sleeping.close()
-                elif not was_crowded:
-                    sleeping.enter_context(threads_that_sleep())
+            contention.adapt()
