@@ -102,6 +102,7 @@ def main(options: Options) -> None:
         began = time.perf_counter()
         rate = answer(prompts) / (time.perf_counter() - began) if answer else llama_cpp_rate(options)
         log(f"step {turn}  rate {rate}")
+        time.sleep(0.2)  # the pause for the other sides must come now, and not inside the next timing
 
 
 if __name__ == "__main__":

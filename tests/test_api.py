@@ -7,6 +7,7 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import pretrain
 import xihe
@@ -196,3 +197,12 @@ xihe.full_sft({chats!r}, save_as="First", max_steps=2, device="cpu")
 xihe.lora_sft({chats!r}, init_from="First", max_steps=2, device="cpu")""")
     run(script(tmp_path / "mine.py", ranks=2), cwd=tmp_path)
     assert xihe.load(tmp_path / "out", "LoRA-Default").is_chat
+
+
+def test_answers_follow_a_change_to_the_module(tuned):
+    model, (question, answer) = xihe.load(tuned.save_dir), CHATS[0]
+    assert model.chat(question, temperature=0) == answer
+    with torch.no_grad():
+        model.module.layers[0].mlp.down_proj.weight.mul_(-50)
+    with warnings.catch_warnings(action="ignore"):
+        assert model.chat(question, temperature=0, max_new_tokens=8) != answer

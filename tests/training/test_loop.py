@@ -55,7 +55,7 @@ def test_a_run_shorter_than_one_window_still_learns_saves_and_leaves_its_record(
     (row,) = read_metrics(done.run_dir)
     assert set(row) == {"step", "loss", "lr", "tokens", "tokens_per_second", "val_loss"}
     facts = record(done)
-    assert (facts["status"], facts["precision"], facts["device"]) == ("finished", "float32", "cpu (1 threads)")
+    assert (facts["status"], facts["precision"], facts["device"]) == ("finished", "float32", "cpu (1 thread)")
     assert facts["tokens"] == facts["data"]["train"]["tokens"] == row["tokens"]
     assert (done.run_dir / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert not done.resume_path.exists()

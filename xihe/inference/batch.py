@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from xihe.base.contention import Contention
 from xihe.inference.graphs import StepGraphs
-from xihe.inference.prefixes import Cached, RecentSequences, longest_match
+from xihe.inference.prefixes import MAX_BYTES, Cached, RecentSequences, longest_match
 from xihe.inference.sampling import Sampler, choose_tokens
 from xihe.model import Output, to_device
 
@@ -76,7 +76,8 @@ class RunningBatch:
     """
 
     def __init__(self, model: CausalLM, stop_ids: Collection[int], recent: RecentSequences | None = None) -> None:
-        self.model, self.stop_ids, self.recent = model, stop_ids, recent or RecentSequences()
+        self.model, self.stop_ids = model, stop_ids
+        self.recent = recent or RecentSequences(4)  # enough for a system turn. Chats that come back need more
         self.rows: list[Row] = []
         self._unread: list[Row] = []  # those whose prompts are not yet read, in the order that they came
         self._device = next(model.parameters()).device
@@ -108,7 +109,8 @@ class RunningBatch:
             kept = self.model.new_cache(1, row.read)
             kept.copy_row(0, self._cache, place)
             self.recent.add(Cached(row.sequence[: row.read], kept, 0))
-        if not self._cache or not self.rows:
+        # A small cache stays for the next rows, with its graphs and with pages that need not be faulted in again.
+        if not self._cache or (not self.rows and (self._is_fixed or self._cache.both.nbytes > MAX_BYTES)):
             return self._drop_cache()
         if last is not row:
             self._cache.copy_row(place, self._cache, len(self.rows))

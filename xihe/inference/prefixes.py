@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 MAX_BYTES = 1 << 28
-MAX_SEQUENCES = 64
 
 
 class Cached(NamedTuple):
@@ -28,11 +27,12 @@ def longest_match(tokens: list[int], candidates: Iterable[Cached]) -> tuple[Cach
 class RecentSequences:
     """The last sequences that one model has finished, oldest first. The very last is kept whatever its size."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = 64) -> None:
+        self.limit = limit
         self.sequences: list[Cached] = []
 
     def add(self, new: Cached) -> None:
-        kept = [*(old for old in self.sequences if old.tokens != new.tokens[: len(old.tokens)]), new][-MAX_SEQUENCES:]
+        kept = [*(old for old in self.sequences if old.tokens != new.tokens[: len(old.tokens)]), new][-self.limit :]
         size = sum(one.cache.both.nbytes for one in kept)
         while size > MAX_BYTES and len(kept) > 1:
             size -= kept.pop(0).cache.both.nbytes

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.inference.batch import CausalLM, Row, RunningBatch
+from xihe.inference.prefixes import RecentSequences
 from xihe.serving.catalog import ServedModel
 from xihe.serving.errors import ApiError
 from xihe.serving.options import ServingOptions
@@ -130,7 +131,7 @@ class Engine:
         model = self._load(served)
         if not served.is_current():  # the prompt may have been made with another tokenizer
             raise ApiError(503, f"{served.name} was replaced just now. Send the request again")
-        self._batches[served] = RunningBatch(model, served.tokenizer.stop_ids)
+        self._batches[served] = RunningBatch(model, served.tokenizer.stop_ids, RecentSequences())
         return self._batches[served]
 
     def _admit(self, job: Job) -> bool:
