@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from xihe.store.runs import read_metrics, read_record, with_initial_loss
+from xihe.store.runs import leading_metric, read_metrics, read_record, with_initial_loss
 
 MAX_POINTS = 300  # drawn of one curve
 MAX_TICKS = 6
@@ -24,6 +24,7 @@ class Plot(NamedTuple):
     ticks: list[tuple[str, float]]
     is_log: bool
     steps: int
+    metric: str  # loss, or reward
 
 
 def _ticks(low: float, high: float, is_log: bool) -> list[float]:
@@ -45,14 +46,15 @@ def loss_plot(run_dir: Path) -> Plot | None:
     if not (rows := read_metrics(run_dir)):
         return None
     rows = with_initial_loss(rows, read_record(run_dir).get("initial_val_loss"))
+    metric = leading_metric(rows)
     series = {
         name: [(row["step"], row[key]) for row in rows if math.isfinite(row.get(key, math.nan))]
-        for name, key in (("training", "loss"), ("validation", "val_loss"))
+        for name, key in (("training", metric), ("validation", f"val_{metric}"))
     }
     if not (losses := [loss for points in series.values() for _, loss in points]):
         return None
-    low, high, steps = min(losses), max(losses), rows[-1]["step"]
-    is_log = low > 0 and high >= LOG_SPAN * low
+    low, high, steps = min(losses), max(losses), max(rows[-1]["step"], 1)
+    is_log = metric == "loss" and low > 0 and high >= LOG_SPAN * low
 
     def height(loss: float) -> float:
         if low == high:
@@ -62,10 +64,10 @@ def loss_plot(run_dir: Path) -> Plot | None:
         )
 
     def curve(name: str, points: list[tuple[int, float]]) -> Curve:
-        best = min(points, key=lambda point: point[1])
+        best = (min if metric == "loss" else max)(points, key=lambda point: point[1])
         drawn = sorted({*points[:: len(points) // MAX_POINTS + 1], best, points[-1]})
         places = [(round(100 * step / steps, 2), height(loss)) for step, loss in drawn]
         return Curve(name, places, last=points[-1][1], best=best[1], best_step=best[0])
 
     ticks = [(f"{tick:g}", height(tick)) for tick in _ticks(low, high, is_log)]
-    return Plot([curve(name, points) for name, points in series.items() if points], ticks, is_log, steps)
+    return Plot([curve(name, points) for name, points in series.items() if points], ticks, is_log, steps, metric)

@@ -13,7 +13,7 @@ from xihe.evaluation.curves import loss_plot
 from xihe.evaluation.table import blocks, counted
 from xihe.evaluation.task import Scores
 from xihe.store.artifact import record_of
-from xihe.store.runs import read_record
+from xihe.store.runs import SampleLog, read_record
 
 OPENING = "<!doctype html>\n<!-- Xihe evaluation report -->\n"
 OPEN_ROWS = 20  # of a file's answers; the rest are folded
@@ -53,6 +53,13 @@ def costs(run_dir: Path) -> str:
     parts.append(f"{timedelta(seconds=round(run['wall_seconds']))} on {run['device']} in {run['precision']}")
     parts += [f"peak {run['peak_memory_bytes'] / 1e9:.1f} GB"] if run["peak_memory_bytes"] else []
     return ", ".join(parts + ([] if run["status"] == "finished" else [run["status"]]))
+
+
+def _samples(run_dir: Path) -> list[Scores]:
+    """What a model that learned from its own answers said at its start and at its end, on held-out questions if any."""
+    rows = SampleLog(run_dir).read()
+    rows = [row for row in rows if row["split"] == "validation"] or rows
+    return [row for row in rows if row["step"] in (rows[0]["step"], rows[-1]["step"])]
 
 
 def _worst_first(answers: tuple[Scores, ...]) -> tuple[bool, list[tuple[bool, float]]]:
@@ -96,6 +103,7 @@ def write_report(path: Path, comparison: Comparison) -> None:
         names=names,
         table=blocks(comparison),
         runs=[(name, loss_plot(record), costs(record)) for name, record in zip(names, records, strict=True)],
+        samples=[(name, rows) for name, record in zip(names, records, strict=True) if (rows := _samples(record))],
         loads=[(name, column.expert_load) for name, column in zip(names, columns, strict=True) if column.expert_load],
         answers=answers,
         open_rows=OPEN_ROWS,

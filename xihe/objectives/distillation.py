@@ -82,6 +82,11 @@ def kl_divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tenso
     return temperature**2 * F.kl_div(log_q, log_p, reduction="sum", log_target=True)
 
 
+def reverse_kl(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """KL(student || teacher). It punishes what the teacher would not say, and not what the student leaves unsaid."""
+    return kl_divergence(teacher, student, temperature)
+
+
 def sorted_distance(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """ULD (Boizard et al., 2024): the L1 distance between the two distributions, each sorted, summed over rows.
 
@@ -112,17 +117,20 @@ class Distillation:
     teacher: Teacher
     temperature: float
     alpha: float
+    on_policy: bool = False  # the batches hold the student's own answers (Agarwal et al., 2024)
 
     def __call__(self, model: XiheForCausalLM, batch: Batch) -> Loss:
         logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
         logits = logits.float()
         sums = {"ce": F.cross_entropy(logits, batch.targets, reduction="sum")}
-        name, distance, teacher_batch = "kl", kl_divergence, batch
+        name, distance, teacher_batch = "kl", reverse_kl if self.on_policy else kl_divergence, batch
         if isinstance(batch, AlignedBatch):
             name, distance, teacher_batch, logits = "uld", sorted_distance, batch.teacher, logits[batch.paired]
             sums["paired"] = logits.new_full((), len(logits))
         logits = logits[:, : model.num_tokens]
         chunks = zip(logits.split(self.teacher.chunk_size), self.teacher.logits(teacher_batch), strict=True)
         sums[name] = torch.stack([distance(student, teacher, self.temperature) for student, teacher in chunks]).sum()
+        if self.on_policy:
+            return Loss(sums[name], len(batch.targets), balance)
         metrics = {name: Metric(total, len(batch.targets)) for name, total in sums.items()}
         return Loss(self.alpha * sums["ce"] + (1 - self.alpha) * sums[name], len(batch.targets), balance, metrics)

@@ -15,7 +15,8 @@ COMMANDS = (
     *("quickstart", "prepare_text", "check_data", "train_tokenizer", "prepare_hf", "gene", "prepare_md_qa"),
     *("prepare_identity", "import_model", "pretrain", "cpt", "full_sft"),
     *("lora_sft", "qlora_sft", "bitfit_sft", "ia3_sft", "prompt_sft", "ptuning_sft", "prefix_sft", "peft_sft"),
-    *("distill_generate", "distillation", "dpo", "trl_dpo", "chat", "eval_model", "convert_model", "serve"),
+    *("distill_generate", "distillation", "prepare_pairs", "dpo", "trl_dpo", "grpo"),
+    *("chat", "eval_model", "convert_model", "serve"),
 )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from xihe.adapters import METHODS
 from xihe.base.console import log
 from xihe.base.errors import UserError
-from xihe.base.files import read_json, write_json
+from xihe.base.files import read_json, write_json, write_jsonl
 from xihe.store.artifact import Artifact
 from xihe.store.weights import load_tensors, map_tensors, save_tensors
 
@@ -32,7 +32,11 @@ def write_record(run_dir: Path, record: dict[str, Any]) -> None:
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    path, rows = run_dir / "metrics.jsonl", []
+    return _read_log(run_dir / "metrics.jsonl")
+
+
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    rows = []
     *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
     for line in lines:
         with suppress(ValueError):
@@ -40,6 +44,30 @@ def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
     if len(rows) < len(lines):
         log(f"{path} has {len(lines) - len(rows):,} damaged line(s), which are left out.")
     return rows
+
+
+def leading_metric(rows: list[dict[str, Any]]) -> str:
+    """What shows a run's progress. Where there is a reward, the loss stays near zero and says nothing."""
+    return "reward" if any("reward" in row or "val_reward" in row for row in rows[:1]) else "loss"
+
+
+class SampleLog:
+    """samples.jsonl: a few of the answers that a model gave while it learned from its own."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / "samples.jsonl"
+
+    def read(self) -> list[dict[str, Any]]:
+        return _read_log(self.path)
+
+    def add(self, row: dict[str, Any]) -> None:
+        with suppress(OSError), self.path.open("a", encoding="utf-8") as file:  # not worth ending the run for
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+
+    def drop_from(self, step: int) -> None:
+        """A resumed run makes these again."""
+        with suppress(OSError):
+            write_jsonl(self.path, [row for row in self.read() if row["step"] < step])
 
 
 def with_initial_loss(rows: list[dict[str, Any]], initial_val_loss: float | None) -> list[dict[str, Any]]:

@@ -11,8 +11,10 @@ from xihe.base.devices import choose_device, choose_dtype
 from xihe.base.errors import UserError
 from xihe.base.flags import option
 from xihe.dataset import train_and_validation
+from xihe.model import XiheForCausalLM
 from xihe.store.adapter import NewAdapter
 from xihe.store.artifact import check_name
+from xihe.store.checkpoint import Checkpoint
 from xihe.store.weights import Fingerprint
 from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
@@ -37,14 +39,21 @@ class AdapterOptions(FinetuneOptions):
             raise UserError("--parallel fsdp is for stages that train all weights. An adapter is small: use ddp")
 
 
-def tune_adapter(adapter: Adapter, name: str, options: AdapterOptions) -> RunResult:
-    check_name(name)
-    start, options = find_start(options)
+def adapter_stage(
+    adapter: Adapter, name: str, start: Checkpoint, options: FinetuneOptions, dtype: torch.dtype
+) -> tuple[XiheForCausalLM, Stage]:
+    """The frozen model with a new adapter, and the stage that writes that adapter."""
     tokenizer, fingerprint = start.tokenizer(), Fingerprint()
-    train, validation = train_and_validation("chat", tokenizer, options)
-    dtype = choose_dtype(options.dtype, choose_device(options.device), start.config().hidden_size)
     base = start.load(options.dropout, options.rope_theta, dtype, isinstance(adapter, QLoRA), fingerprint)
     stage = Stage(NewAdapter.on(start, adapter, name, str(fingerprint)), tokenizer, start, start.run_dir)
     torch.manual_seed(options.seed)
-    model = adapter.apply(base, tokenizer)
+    return adapter.apply(base, tokenizer), stage
+
+
+def tune_adapter(adapter: Adapter, name: str, options: AdapterOptions) -> RunResult:
+    check_name(name)
+    start, options = find_start(options)
+    train, validation = train_and_validation("chat", start.tokenizer(), options)
+    dtype = choose_dtype(options.dtype, choose_device(options.device), start.config().hidden_size)
+    model, stage = adapter_stage(adapter, name, start, options, dtype)
     return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage, dtype)

@@ -19,7 +19,7 @@ from xihe.training.parallel import full_tensor, is_sharded, parallelize, process
 from xihe.training.run import Run, RunResult
 from xihe.training.sizing import dry_run_updates, explain_out_of_memory, print_forecast
 from xihe.training.stage import Stage
-from xihe.training.updates import Plan, Update, UpdateSource
+from xihe.training.updates import DatasetUpdates, Plan, Update, UpdateSource
 
 
 def train_step(
@@ -28,6 +28,8 @@ def train_step(
     """One update: forward and backward on each of its batches, then clip and step. None if a signal cut it short."""
     device, options, ranks = device_of(model), optimizer.options, plan.ranks
     stats, began = StepStats(), time.perf_counter()
+    if not update.batches:  # no rollout was better than another
+        return update.stats
     torch.manual_seed(plan.dropout_seed(update.step))
 
     for index, batch in enumerate(update.batches):
@@ -53,7 +55,7 @@ def train_step(
         raise FloatingPointError("the loss")
     if not math.isfinite(grad_norm) and not optimizer.overflow_is_expected():
         raise FloatingPointError("the gradient")
-    return stats + StepStats(seconds=time.perf_counter() - began)
+    return update.stats + stats + StepStats(seconds=time.perf_counter() - began)
 
 
 def fit(
@@ -84,8 +86,10 @@ def fit(
         optimizer = Optimizer(model.named_parameters(), options, device, dtype)
         restore_optimizer(optimizer, run_dir, state)
         del state  # or its tensors would stay in memory for the whole run
-        compiled = options.compile == "on"
-        if compiled or (options.compile == "auto" and compiling_pays(model, source.total_tokens / plan.ranks.size)):
+        compiled, is_data = options.compile == "on", isinstance(source, DatasetUpdates)
+        if compiled or (
+            options.compile == "auto" and is_data and compiling_pays(model, source.total_tokens / plan.ranks.size)
+        ):
             compiled = compile_model(model, next(source.updates(first_step=1)), objective, dtype, is_required=compiled)
 
         if options.dry_run:
@@ -111,8 +115,8 @@ def fit(
                     if run.log_is_due():
                         run.log()
                 stopping = run.should_stop(stop)
-                run.saver.settle(wait=run.save_is_due())  # the save before, if it is still being written
-                if run.save_is_due():
+                run.saver.settle(wait=(saving := run.save_is_due()))  # the save before, if it is still being written
+                if saving:
                     run.save({} if run.is_finished else store_optimizer(optimizer, run_dir, run.step))
                 if stopping:
                     break

@@ -38,15 +38,17 @@ def next_token_loss(model: nn.Module, batch: Batch) -> Loss:
     return Loss(losses.sum(), len(batch.targets), balance)
 
 
-def token_losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
+def token_losses(model: nn.Module, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor | None]:
     """Each target's cross-entropy in fp32, and each sample's MoE balance loss."""
     if not isinstance(model, XiheForCausalLM):  # a transformers model may do more to its logits than apply the head
         logits, balance = model(batch.input_ids, batch.lengths, logits_at=batch.target_at)
-        return F.cross_entropy(logits.float(), batch.targets, reduction="none"), balance
+        return F.cross_entropy(logits.float() / temperature, batch.targets, reduction="none"), balance
     at, targets = batch.target_at, batch.targets
     if padding := -len(at) % row_multiple(at.device.type):
         at, targets = F.pad(at, (0, padding)), F.pad(targets, (0, padding))
     hidden, balance = model.hidden_states(batch.input_ids, batch.lengths, at=at)
+    if temperature != 1:  # the head is linear, so this divides the logits
+        hidden = hidden / temperature
     losses = _ChunkedCrossEntropy.apply(hidden, model.head_weight, targets, torch.is_grad_enabled())
     return losses[: len(batch.targets)], balance
 

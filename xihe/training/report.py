@@ -21,7 +21,7 @@ from xihe.base.console import advice, log, progress_bar
 from xihe.base.devices import peak_memory
 from xihe.base.files import atomic_write, write_jsonl
 from xihe.store.artifact import Artifact
-from xihe.store.runs import read_metrics, read_record, with_initial_loss, write_record
+from xihe.store.runs import leading_metric, read_metrics, read_record, with_initial_loss, write_record
 from xihe.training.trackers import TRACKERS
 from xihe.training.updates import Plan
 
@@ -47,6 +47,10 @@ class Progress:
     val_loss: float | None = None
     best_score: float | None = None
     best_step: int | None = None
+
+
+def _shown(scores: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:z.{0 if name.endswith('length') else 4}f}" for name, value in scores.items())
 
 
 class Report:
@@ -111,6 +115,23 @@ class Report:
             "tokens": self.progress.tokens,
             "tokens_per_second": tokens_per_second,
         }
+        self._record(row)
+        left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
+        rate, lead = f"{row['tokens_per_second']:,.0f} tokens/s", leading_metric([row])
+        self.bar.set_postfix_str(f"{lead} {row[lead]:.3f}, {rate}", refresh=False)
+        log(
+            f"step {step}/{plan.steps}  batch {plan.batches_done(step)}/{plan.batches_done(plan.steps)}  "
+            f"{_shown(scores)}  lr {row['lr']:.2e}  {rate}  {left} left"
+        )
+        if f"val_{lead}" in scores and step < plan.steps:
+            self._plot()
+
+    def add_start(self, scores: dict[str, float]) -> None:
+        """The validation of the starting weights, where there is no loss to stand for it."""
+        self._record({"step": 0, **scores})
+        log(f"step 0/{self.plan.steps}  {_shown(scores)}")
+
+    def _record(self, row: dict[str, Any]) -> None:
         self.rows.append(row)
         with self._expendable((path := self.run_dir / "metrics.jsonl").name):
             if path.name in self.failed:  # it lacks lines, and may end in half of one
@@ -119,16 +140,6 @@ class Report:
                 with path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(row) + "\n")
         self._track([row])
-        left = timedelta(seconds=round(self.progress.seconds / step * (plan.steps - step)))
-        rate = f"{row['tokens_per_second']:,.0f} tokens/s"
-        losses = "  ".join(f"{name} {value:.{0 if name.endswith('length') else 4}f}" for name, value in scores.items())
-        self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {rate}", refresh=False)
-        log(
-            f"step {step}/{plan.steps}  batch {plan.batches_done(step)}/{plan.batches_done(plan.steps)}  "
-            f"{losses}  lr {row['lr']:.2e}  {rate}  {left} left"
-        )
-        if "val_loss" in scores and step < plan.steps:
-            self._plot()
 
     def _track(self, rows: list[dict[str, Any]]) -> None:
         for tracker, row in product(self.trackers, rows):
@@ -169,21 +180,22 @@ def plot_losses(rows: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(8, 5), dpi=110, layout="constrained")
+    lead = leading_metric(rows)
     losses, rates = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     for axes, key, style in (
-        (losses, "loss", {"label": "training", "linewidth": 1}),
-        (losses, "val_loss", {"label": "validation", "marker": "o"}),
+        (losses, lead, {"label": "training", "linewidth": 1}),
+        (losses, f"val_{lead}", {"label": "validation", "marker": "o"}),
         (rates, "lr", {"color": "grey"}),
     ):
         if points := [(row["step"], row[key]) for row in rows if key in row]:
             axes.plot(*zip(*points, strict=True), **{"marker": "." if len(points) < 30 else "", **style})
             axes.grid(alpha=0.3)
-    settled = max(row.get(key, 0) for row in rows[len(rows) // 20 :] for key in ("loss", "val_loss"))
-    lowest = min(row[key] for row in rows for key in ("loss", "val_loss") if key in row)
-    margin = 0.05 * (settled - lowest) + 0.01
-    losses.set(
-        ylabel="loss", ylim=(lowest - margin, settled + 3 * margin)
-    )  # the first steep fall would flatten the rest
+    losses.set(ylabel=lead)
+    if lead == "loss":  # the first steep fall would flatten the rest
+        settled = max(row.get(key, 0) for row in rows[len(rows) // 20 :] for key in ("loss", "val_loss"))
+        lowest = min(row[key] for row in rows for key in ("loss", "val_loss") if key in row)
+        margin = 0.05 * (settled - lowest) + 0.01
+        losses.set(ylim=(lowest - margin, settled + 3 * margin))
     losses.legend()
     rates.set(xlabel="update", ylabel="learning rate", ylim=(0, None))
     rates.xaxis.set_major_locator(MaxNLocator(integer=True))

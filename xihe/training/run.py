@@ -87,6 +87,7 @@ class Run:
         state = {} if self.options.restart else self.saver.resume()
         if state:
             self.progress, unlogged = Progress(**state["progress"]), state["unlogged"]
+            self.source.state.update(state.get("source", {}))
             metrics = {name: Metric(*pair) for name, pair in unlogged["metrics"].items()}
             self.unlogged = StepStats(metrics, unlogged["tokens"], unlogged["seconds"])
             if self.step >= self.plan.steps:
@@ -173,17 +174,20 @@ class Run:
 
     def log_start(self, metrics: dict[str, float]) -> None:
         """The starting weights' validation, against which the later ones show gain or damage."""
-        self.progress.initial_val_loss = metrics["loss"]
-        log(f"step 0/{self.plan.steps}  val_loss {metrics['loss']:.4f}")
+        if "loss" in metrics:
+            self.progress.initial_val_loss = metrics["loss"]
+            log(f"step 0/{self.plan.steps}  val_loss {metrics['loss']:.4f}")
+        elif self.report:
+            self.report.add_start({f"val_{name}": value for name, value in metrics.items()})
 
     def validation_is_due(self) -> bool:
         samples = self.source.summary["validation"]["samples"]
         return self.has_validation and self.plan.validation_is_due(self.step, samples)
 
     def add_validation(self, metrics: dict[str, float]) -> None:
-        if not math.isfinite(metrics["loss"]):
+        if not math.isfinite(metrics.get("loss", 0)):
             raise FloatingPointError("the validation loss")
-        self.validation, self.progress.val_loss = metrics, metrics["loss"]
+        self.validation, self.progress.val_loss = metrics, metrics.get("loss")
         score, best = metrics[self.best.name], self.progress.best_score
         is_best = best is None or (score > best if self.best.greater_is_better else score < best)
         if is_best and not self.divergence.is_high():
@@ -221,6 +225,7 @@ class Run:
         if self.report:
             metrics = {name: tuple(metric) for name, metric in self.unlogged.metrics.items()}
             state = state | {"progress": asdict(self.progress), "unlogged": vars(self.unlogged) | {"metrics": metrics}}
+            state |= {"source": self.source.state} if self.source.state else {}
             save = self.saver.save_in_background if in_background else self.saver.save
             save(weights, None if self.is_finished else state, self.progress.best_step == self.step)
             self.report.write_status("running")

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from torch import nn
 from xihe.data.batch import Batch
 from xihe.dataset import Dataset, Pairs
 from xihe.model import XiheForCausalLM
-from xihe.training.objective import Objective, evaluate
+from xihe.training.objective import Objective, StepStats, evaluate
 from xihe.training.options import RunOptions, TrainOptions
 from xihe.training.parallel import Ranks
 
@@ -40,6 +40,10 @@ class Plan:
         self.steps = options.max_steps or options.epochs * self.steps_per_epoch
         self.epochs = self.steps / self.steps_per_epoch
         self._shuffled = (-1, np.empty(0, np.int64))
+
+    def end_at(self, step: int) -> None:
+        """Make this update the last, with all that follows a last one."""
+        self.steps = step
 
     def samples_of(self, step: int) -> list[int]:
         """The samples of one update, over all ranks. An epoch's last update may be short."""
@@ -90,6 +94,7 @@ class Update(NamedTuple):
     num_real_batches: int  # the rest are dummies, which keep this rank in step with the others
     num_samples: int  # over all ranks
     num_targets: int  # over all ranks: what the summed loss is divided by
+    stats: StepStats = StepStats()  # of making it, over all ranks: the rewards of rollouts, and their time
 
 
 class UpdateSource(ABC):
@@ -97,6 +102,11 @@ class UpdateSource(ABC):
 
     plan: Plan
     summary: dict[str, dict[str, Any]]  # of "train" and "validation": kind, samples, tokens, fingerprint, and any more
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """What a source has to remember across an interrupt. It is saved with the run."""
+        return {}
 
     def prepare(self, model: XiheForCausalLM) -> None:  # noqa: B027
         """Runs first, on the device and under autocast, while the model still has its starting weights."""
