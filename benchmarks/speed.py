@@ -1,7 +1,7 @@
 """Xihe against transformers, trl and llama.cpp, on the same shapes, tokens and threads. Leave the machine idle.
 
 The comparisons are step, step_106m, step_moe, chats, chats_lora, chats_qlora, sft, dpo, tune_lora, tune_full,
-tune_lora_system, tune_full_system, memory, busy, decode, sampling, serve, start and time_to_loss.
+tune_lora_system, tune_full_system, grpo, memory, busy, decode, sampling, serve, start and time_to_loss.
 docs/performance.md has the method.
 """
 
@@ -20,6 +20,7 @@ from benchmarks.decoding import decode, sampling, serve
 from benchmarks.epochs import dpo, sft
 from benchmarks.figures import HEADER, Figure
 from benchmarks.pretrained import tune
+from benchmarks.rollouts import grpo
 from benchmarks.setting import Setting
 from benchmarks.steadiness import busy, memory
 from benchmarks.steps import start, step
@@ -47,6 +48,7 @@ COMPARISONS: dict[str, Callable[[Setting, Path], list[Figure]]] = {
     "tune_full": partial(tune, "full_sft", False),
     "tune_lora_system": partial(tune, "lora_sft", True),
     "tune_full_system": partial(tune, "full_sft", True),
+    "grpo": grpo,
     "memory": memory,
     "busy": busy,
     "decode": decode,
@@ -85,7 +87,7 @@ def main(setting: Setting) -> None:
     if os.name != "posix":
         raise UserError("the sides take turns through SIGSTOP, which Windows lacks. Use WSL")
     names = chosen(setting)
-    for library in ["accelerate", *["trl"] * any(name.startswith(("sft", "dpo", "tune")) for name in names)]:
+    for library in ["accelerate", *["trl"] * any(name.startswith(("sft", "dpo", "tune", "grpo")) for name in names)]:
         if not find_spec(library):
             raise ModuleNotFoundError(name=library)
     machine = {"device": device_name(choose_device(setting.device)), "training precision": str(setting.precision())[6:]}
