@@ -11,6 +11,7 @@ length, H for heads, D for head size, E for experts and P for the length of a tr
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -405,7 +406,7 @@ class KVCache:
 
     def __init__(self, config: XiheConfig, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         shape = (2, config.num_hidden_layers, rows, config.num_key_value_heads, capacity, config.head_dim)
-        self.both = torch.zeros(shape, dtype=dtype, device=device)
+        self.both = lazy_zeros(shape, dtype, device)
         self.keys, self.values = self.both[0], self.both[1]
         self.capacity = capacity
         self.filled = [0] * rows
@@ -436,9 +437,12 @@ class CachedPacking(Packing):
         numbers = to_device(torch.tensor([*lengths, *rows, *positions]), cache.keys.device)  # one copy for all three
         self.lengths = lengths
         self.sizes, self.sample, self.positions = numbers.split_with_sizes([len(lengths), len(rows), len(rows)])
-        # Neighbours share an attention call if each has one new token, or if each has a few. Idle rows cost nothing.
-        kinds = [min(length, 2) if length <= 64 else -1 - row for row, length in enumerate(lengths)]
-        runs = [list(run) for kind, run in groupby(range(len(lengths)), kinds.__getitem__) if kind]
+
+        def kind(row: int) -> tuple[int, int]:
+            """Neighbours share a call if each has one new token, or each a few, and they hold about as many."""
+            return min(lengths[row], 2) if lengths[row] <= 64 else 3 + row, (cache.filled[row] // 512).bit_length()
+
+        runs = [list(run) for (new, _), run in groupby(range(len(lengths)), kind) if new]  # idle rows cost nothing
         spans = [slice(run[0], run[-1] + 1) for run in runs]
         self.counts = [sum(lengths[span]) for span in spans]
         self.groups = [
@@ -692,6 +696,14 @@ def expert_by_expert(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 def has_grouped_kernel(x: Tensor) -> bool:
     """On other GPUs, every call of grouped_mm would wait for the device, to read the experts' sizes."""
     return x.is_cuda and compute_dtype(x) == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
+def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, only the pages that are written to take memory. So a short row of a long cache costs little."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:

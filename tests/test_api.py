@@ -7,7 +7,6 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import pretrain
 import xihe
@@ -202,7 +201,6 @@ xihe.lora_sft({chats!r}, init_from="First", max_steps=2, device="cpu")""")
 def test_answers_follow_a_change_to_the_module(tuned):
     model, (question, answer) = xihe.load(tuned.save_dir), CHATS[0]
     assert model.chat(question, temperature=0) == answer
-    with torch.no_grad():
-        model.module.layers[0].mlp.down_proj.weight.mul_(-50)
+    model.module.layers[0].mlp.down_proj.weight.data.mul_(-50)  # of which torch keeps no record
     with warnings.catch_warnings(action="ignore"):
         assert model.chat(question, temperature=0, max_new_tokens=8) != answer

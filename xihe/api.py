@@ -43,7 +43,6 @@ def _grammar_error(row: Row) -> str | None:
     return state.error if isinstance(state, GrammarState) else None
 
 
-@dataclass(eq=False)
 class Model:
     """A model that was trained on chats answers a prompt; one that was trained on documents continues it.
 
@@ -51,15 +50,30 @@ class Model:
     json_schema (a dict) or allowed_answers (a list) holds every answer to that form.
     """
 
-    name: str
-    module: XiheForCausalLM | HFModel = field(repr=False)
-    tokenizer: Tokenizer = field(repr=False)
-    context: int  # tokens for prompt and answer together
-    is_chat: bool
-    dtype: DecodingDType = "auto"
+    def __init__(
+        self,
+        name: str,
+        module: XiheForCausalLM | HFModel,
+        tokenizer: Tokenizer,
+        context: int,
+        is_chat: bool,
+        dtype: DecodingDType | None = None,
+    ) -> None:
+        """With a `dtype`, nothing else may change the module, and answers come from a faster copy in that precision."""
+        self.name, self.tokenizer, self.is_chat = name, tokenizer, is_chat
+        self.context = context  # tokens for prompt and answer together
+        self._module, self._dtype, self._recent = module, dtype, RecentSequences()
+        self._copy = module if isinstance(module, XiheForCausalLM) and is_for_decoding(module) else None
 
-    def __post_init__(self) -> None:
-        self._decoder, self._recent, self._made_from = self.module, RecentSequences(), list[object]()
+    def __repr__(self) -> str:
+        return f"Model(name={self.name!r}, context={self.context}, is_chat={self.is_chat})"
+
+    @property
+    def module(self) -> XiheForCausalLM | HFModel:
+        """Whoever takes it may change its weights or hook into it. So from then on, it gives the answers itself."""
+        if self._copy is not self._module:
+            self._dtype = self._copy = None
+        return self._module
 
     def chat(self, prompt: Prompt, *, system: str | None = None, **decoding: Any) -> str:
         """One answer. Nothing is remembered between calls: for that, pass messages or use `conversation`."""
@@ -128,14 +142,10 @@ class Model:
         return Row(reply, Sampler(decoding, constraint=grammar.start() if grammar else None))
 
     def _new_batch(self) -> RunningBatch:
-        """Answers come from a copy of the module that is laid out for decoding, and is made again when that changes."""
-        module = self.module
-        state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in module.parameters()]
-        if state != self._made_from:
-            if isinstance(module, XiheForCausalLM) and not is_for_decoding(module):
-                module = for_decoding(module, device_of(module), self.dtype)
-            self._decoder, self._recent, self._made_from = module, RecentSequences(), list(state)
-        return RunningBatch(self._decoder, self.tokenizer.stop_ids, self._recent)
+        module, stop_ids = self._module, self.tokenizer.stop_ids
+        if self._dtype and not self._copy and isinstance(module, XiheForCausalLM):
+            self._copy = for_decoding(module, device_of(module), self._dtype)
+        return RunningBatch(self._copy, stop_ids, self._recent) if self._copy else RunningBatch(module, stop_ids)
 
     def _warn_if_cut_off(self, replies: Sequence[Reply], errors: Sequence[str | None], grammar: Grammar | None) -> None:
         """Free text that continues a document has no end to miss."""

@@ -61,6 +61,9 @@ def test_each_method_learns_and_loads_again_for_chat(exports, tmp_path, chats, m
     (reply,) = generate(decoder, [data[0][0][:9].tolist()], Decoding(temperature=0, max_new_tokens=6), [])
     uncached = decoder.model(input_ids=torch.tensor([reply.prompt + reply.tokens[:-1]])).logits
     assert uncached[0, -6:].argmax(-1).tolist() == reply.tokens
+    prompts, greedy = [reply.prompt, reply.prompt[:4], reply.prompt[2:]], Decoding(temperature=0, max_new_tokens=6)
+    stop = reply.tokens[1:2]  # the first row leaves early
+    assert generate(decoder, prompts, greedy, stop) == [generate(decoder, [one], greedy, stop)[0] for one in prompts]
 
 
 @pytest.mark.parametrize("max_seq_len", [512, 14], ids=["whole", "truncated"])

@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,3 +176,21 @@ def test_nothing_of_an_interrupted_pass_is_used_again():
     with model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         next(stream_tokens(batch, Row(Reply(prompt), Sampler(greedy))))
     assert list(stream_tokens(batch, Row(Reply(prompt), Sampler(greedy)))) == expected.tokens
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="only Linux tells")
+def test_the_unused_part_of_a_cache_takes_no_memory():
+    def resident():
+        return 4096 * int(Path("/proc/self/statm").read_text().split()[1])
+
+    model, before = random_model(), resident()
+    cache = model.new_cache(32, 2**18)
+    with torch.no_grad():
+        model(torch.arange(40), [40] + [0] * 31, cache=cache)
+    assert resident() - before < cache.both.nbytes / 10
+
+
+def test_short_rows_do_not_attend_as_far_as_a_long_neighbour():
+    cache = random_model().new_cache(3, 3000)
+    cache.filled = [2200, 5, 9]
+    assert [group.mask.size(-1) for group in cache.extend([1, 1, 1]).groups] == [2201, 10]

@@ -46,6 +46,9 @@ class HFModel(nn.Module):
         self.num_tokens: int = num_tokens or model.get_input_embeddings().num_embeddings
         self.model, self.training = model, model.training
         self.context: int = min(getattr(model.config, "max_position_embeddings", 2048), 32768)
+        # peft puts virtual tokens before a row's left padding, and then numbers the positions as if there were none.
+        has_virtual_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+        self.max_rows = 1 if has_virtual_tokens else None
 
     def forward(
         self, input_ids: Tensor, lengths: Sequence[int], *, cache: _Cache | None = None, logits_at: Tensor

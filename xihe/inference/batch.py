@@ -88,10 +88,11 @@ class RunningBatch:
         self._graphs: StepGraphs | None = None
         self._height = self._capacity = 0
 
-    @property
-    def is_open(self) -> bool:
-        """Whether a row may join now."""
-        return not (self._is_fixed and self.rows and self.rows[0].read)
+    def room(self, batch_size: int) -> int:
+        """How many rows may join now."""
+        if self._is_fixed and self.rows and self.rows[0].read:
+            return 0
+        return min(batch_size, getattr(self.model, "max_rows", None) or batch_size) - len(self.rows)
 
     def join(self, *rows: Row) -> None:
         """If there is no memory for them, the batch stays as it was."""

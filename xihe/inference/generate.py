@@ -23,7 +23,7 @@ def as_they_finish(batch: RunningBatch, rows: Iterable[Row], batch_size: int) ->
     """Decode up to `batch_size` rows at a time. Each that finishes makes room for the next."""
     waiting = iter(rows)
     while True:
-        if batch.is_open and (new := list(islice(waiting, batch_size - len(batch.rows)))):
+        if new := list(islice(waiting, batch.room(batch_size))):
             batch.join(*new)
         if not batch.rows:
             return
