@@ -31,6 +31,7 @@ Side = Callable[[list[list[int]]], int]  # answers the prompts, and returns how 
 class Options(ModelOptions):
     peer: bool = option(False, "use transformers' generate")
     gguf: Path | None = option(None, "or llama.cpp, on this file")
+    program: str = option("llama-batched-bench", "its benchmark")
     address: str | None = option(None, "or the serve.py at this host and port")
     stream: bool = option(False, "have that server stream its answers")
     streams: int = option(1, "prompts at a time", at_least=1)
@@ -84,7 +85,7 @@ def llama_cpp_rate(options: Options) -> float:
     flags = {"-m": options.gguf, "-t": torch.get_num_threads(), "-c": options.streams * length, "-fa": "on"}
     flags |= {"-npp": options.prompt_tokens, "-ntg": options.new_tokens, "-npl": f"1,{options.streams}"}
     command = [
-        "llama-batched-bench",
+        options.program,
         *(str(word) for flag in flags.items() for word in flag),
         "--output-format",
         "jsonl",

@@ -20,6 +20,7 @@ from xihe.model import XiheConfig
 from xihe.serving.options import KEY_VARIABLE
 
 Sides = dict[str, list[object]]  # the flags of benchmarks.decoder
+BENCH = "llama-batched-bench"
 CONFIG = XiheConfig(**SHAPES["106M"])
 
 
@@ -31,7 +32,7 @@ def _compare(work: str, sides: Sides, streams: int, setting: Setting, folder: Pa
     return Figure(f"{work}, {streams} stream{'s' * (streams > 1)}", "tokens/s", rates)
 
 
-def _llama_cpp_sides(folder: Path) -> Sides:
+def _llama_cpp_sides(folder: Path, builds: list[str]) -> Sides:
     in_turns(
         {"export": [ROOT / "convert_model.py", "--save_dir", folder, "--shell", "gguf", "--output_path", folder / "g"]}
     )
@@ -39,7 +40,12 @@ def _llama_cpp_sides(folder: Path) -> Sides:
     files = {kind: folder / f"{kind}.gguf" for kind in ("f32", "f16", "bf16", "q8_0")}
     for kind, path in files.items():
         subprocess.run(["llama-quantize", exported, path, kind], capture_output=True, check=True)
-    return {f"llama.cpp {kind}": ["--gguf", path] for kind, path in files.items()}
+    programs = {"llama.cpp": BENCH} | {f"llama.cpp ({Path(one).name})": str(Path(one, BENCH)) for one in builds}
+    return {
+        f"{who} {kind}": ["--gguf", path, "--program", program]
+        for who, program in programs.items()
+        for kind, path in files.items()
+    }
 
 
 def decode(setting: Setting, folder: Path) -> list[Figure]:
@@ -53,8 +59,8 @@ def decode(setting: Setting, folder: Path) -> list[Figure]:
         if name != default
     }
     sides |= {f"transformers {name}": ["--peer", "--dtype", name] for name in ("float32", default)}
-    if device.type == "cpu" and shutil.which("llama-batched-bench"):
-        sides |= _llama_cpp_sides(folder)
+    if device.type == "cpu" and shutil.which(BENCH):
+        sides |= _llama_cpp_sides(folder, setting.llama_cpp_builds or [])
     figures = [_compare("Decoding, 106M", sides, streams, setting, folder) for streams in (1, 32)]
     for figure in figures:
         figure.notes[OURS] = default

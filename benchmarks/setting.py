@@ -33,6 +33,7 @@ class Setting(Flags):
     max_seq_len: int = option(512, "tokens per sample in the step comparisons", at_least=1, at_most=32768)
     samples: int = option(12, "timed turns of each step, decode and start comparison", at_least=1)
     prompt_tokens: int = option(16, "of each prompt in decode, sampling and serve", at_least=1, at_most=2000)
+    llama_cpp_builds: list[str] | None = option(None, "folders with a further llama-batched-bench each, for decode")
     repeats: int = option(3, "whole runs of sft and dpo, and timed epochs of the chats comparisons", at_least=1)
     peer_steps: int = option(1000, "updates of the peer in time_to_loss", at_least=10)
     peer_rates: str = option("1e-3,2e-3,4e-3", "the learning rates that it tries there")
