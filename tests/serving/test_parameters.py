@@ -12,6 +12,7 @@ from tests.families import load_theirs
 from tests.serving.client import HELLO, message, post, save_family
 from tests.serving.conftest import running
 from tests.serving.scripted import ScriptedModel, eventually
+from tests.support import random_model, save_model
 from xihe.data.records import Turn
 
 
@@ -149,3 +150,11 @@ def test_an_answer_that_is_not_streamed_wakes_the_event_loop_once(start):
     server.engine.call_soon = wake = Mock(wraps=server.engine.call_soon)
     reply = server.client.chat.completions.create(model="xihe", messages=HELLO)
     assert reply.usage.completion_tokens > wake.call_count == 1
+
+
+def test_a_prompt_is_scored_in_fp32_where_answers_are_in_half_precision(start, tmp_path):
+    save_model(model := random_model(vocab_size=6400, hidden_size=256), tmp_path)  # wide enough for bf16
+    ids = list(range(50, 70))
+    reply = start(tmp_path).client.completions.create(model="xihe", prompt=ids, echo=True, logprobs=0, max_tokens=0)
+    expected = model(torch.tensor(ids[:-1])).logits.log_softmax(dim=1)[range(19), ids[1:]]
+    assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)

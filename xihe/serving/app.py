@@ -113,7 +113,9 @@ def create_app(catalog: Catalog, engine: Engine, options: ServingOptions, key: s
     def prepare(kind: type[GenerationRequest], body: bytes) -> Completion:
         params = kind.read(body)
         served = catalog.find(params.model)
-        return Completion(params, served, params.choices_for(served, options))
+        choices = params.choices_for(served, options)
+        is_scoring = options.dtype == "auto" and choices[0].row.scores_prompt  # half precision would move a score
+        return Completion(params, served.in_fp32 if is_scoring else served, choices)
 
     async def complete(kind: type[GenerationRequest], request: Request) -> Response:
         body = await read_body(request, options.max_request_bytes)

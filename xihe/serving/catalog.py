@@ -1,5 +1,6 @@
 """The roles and adapters in a folder, as they are now: training may add or replace them while the server runs."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -41,16 +42,24 @@ class ServedModel:
             self._stamps[self.saved.base.weights_path] = _stamp(self.saved.base.weights_path)
         facts = self.saved.facts()
         self.name, self.chat, self.context = self.saved.label, facts.chat, context or facts.max_seq_len
+        self._is_exact = False
         self.created = int(path.stat().st_mtime)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return self.saved.tokenizer()
 
+    @cached_property
+    def in_fp32(self) -> "ServedModel":
+        """The same, as a model of its own that the engine loads in fp32."""
+        exact = copy.copy(self)
+        exact._is_exact = True
+        return exact
+
     def load(self, device: torch.device, dtype: DecodingDType) -> XiheForCausalLM:
         """A role and the adapters on it share its weights in memory."""
         path = (self.saved.base if isinstance(self.saved, StoredAdapter) else self.saved).weights_path
-        model = self.saved.load()
+        model, dtype = self.saved.load(), "float32" if self._is_exact else dtype
         return for_decoding(model, device, dtype, base=(path, self._stamps[path]) if self.is_current() else None)
 
     def is_current(self) -> bool:
