@@ -5,11 +5,13 @@ import torch
 
 from tests.support import MOE, random_adapter, random_model
 from xihe.adapters import METHODS
+from xihe.adapters.lora import LoRAProjection
 from xihe.base.devices import cpu_has_bf16
 from xihe.base.errors import UserError
 from xihe.inference import fused, products
 from xihe.inference.fused import for_decoding
 from xihe.inference.products import Precision
+from xihe.model import MLP
 
 CPU = torch.device("cpu")
 KINDS = {"llama": {}, "qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True, "head_dim": 16}, "moe": MOE}
@@ -35,7 +37,8 @@ def test_the_copy_computes_what_the_model_does(kind, method):
     model = random_model(vocab_size=6400, **KINDS[kind])
     model = random_adapter(model, method).eval() if method else model
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    assert_decodes_as(for_decoding(model, CPU, "float32"), model)
+    assert_decodes_as(copy := for_decoding(model, CPU, "float32"), model)
+    assert isinstance(copy.layers[0], fused.FusedBlock)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -50,6 +53,7 @@ def test_a_large_qlora_base_stays_in_4_bits(kind, monkeypatch):
     model = random_adapter(random_model(vocab_size=6400, **KINDS[kind]), "qlora").eval()
     sizes, product = [], Precision.product
     monkeypatch.setattr(fused, "MOST_TO_EXPAND", 100)
+    monkeypatch.setattr(fused, "_can_fuse", lambda *_: True)  # which expands one block for a moment
     monkeypatch.setattr(Precision, "product", lambda *a, **k: sizes.append(a[1].shape) or product(*a, **k))
     assert_decodes_as(for_decoding(model, CPU), model)
     assert sizes == [(6400, 32)]  # the head
@@ -116,3 +120,16 @@ def test_the_likeliest_tokens_logits_are_not_rounded(vocabulary):
     best, ids = (hidden @ weight.float().T).topk(2)
     logits = Precision(CPU, torch.float32, int8=True).head(weight, weight)(hidden)
     torch.testing.assert_close(logits.gather(1, ids), best)
+
+
+@pytest.mark.parametrize(
+    ("kind", "forward"),
+    [
+        (MLP, lambda self, x: self.down_proj(self.gate_proj(x).relu() * self.up_proj(x))),
+        (LoRAProjection, lambda self, x: self.base(x) + (x @ self.A.T).tanh() @ self.B.T),
+    ],
+)
+def test_a_reader_who_changes_the_model_or_an_adapter_decodes_what_they_wrote(kind, forward, monkeypatch):
+    monkeypatch.setattr(kind, "forward", forward)
+    model = random_adapter(random_model(vocab_size=6400, qkv_bias=True), "lora").eval()
+    assert_decodes_as(for_decoding(model, CPU), model)

@@ -19,7 +19,7 @@ from xihe.adapters.lora import LoRAProjection
 from xihe.adapters.projections import AdaptedProjection
 from xihe.adapters.qlora import NF4Projection
 from xihe.inference.products import DecodingDType, Precision, Product
-from xihe.model import GroupedLinear, Linear, MoE, Packing, XiheConfig, XiheForCausalLM, rotate
+from xihe.model import GroupedLinear, Linear, MoE, Packing, XiheConfig, XiheForCausalLM, rope_angles, rotate
 
 T = TypeVar("T")
 MOST_TO_EXPAND = 500_000_000  # weights. A larger QLoRA base stays in 4 bits, which is slower but is what fits
@@ -37,8 +37,13 @@ def for_decoding(
     fused = builder.moved(model, "", leave_out=("embed_tokens", "layers", "lm_head"))
     table = builder.table("embeddings", model.embed_tokens.weight)
     fused.embed_tokens = _Call(lambda ids: F.embedding(ids, table))
-    fused.layers = nn.ModuleList(FusedBlock(block, model.config, builder) for block in model.layers)
-    fused.norm.forward = _rms_norm(fused.norm.weight, model.config.rms_norm_eps)
+    can_fuse = _can_fuse(model.layers[0], model.config, device)
+    fused.layers = nn.ModuleList(
+        FusedBlock(block, model.config, builder) if can_fuse else builder.moved(block, str(layer))
+        for layer, block in enumerate(model.layers)
+    )
+    if can_fuse:
+        fused.norm.forward = _rms_norm(fused.norm.weight, model.config.rms_norm_eps)
     rows = builder.table("untied", model.head_weight) if model.lm_head else table
     fused.head = builder.shared("head", lambda: precision.head(model.head_weight, rows))
     fused.cache_dtype = precision.small_dtype
@@ -46,7 +51,21 @@ def for_decoding(
 
 
 def is_for_decoding(model: XiheForCausalLM) -> bool:
-    return isinstance(model.layers[0], FusedBlock)
+    return isinstance(model.embed_tokens, _Call)
+
+
+def _can_fuse(block: Any, config: XiheConfig, device: torch.device) -> bool:
+    """Whether FusedBlock computes what the block does. It may not after a change to model.py or to an adapter."""
+    builder = _Builder(Precision(device, torch.float32), object(), keeps_4_bits=False)
+    x = torch.randn(3, config.hidden_size, generator=torch.Generator().manual_seed(0)).to(device)
+    packing = Packing([3], device)
+    inputs = (rope_angles(packing.positions, config, x.dtype), packing, None)
+    expected, _ = builder.moved(block, "0").eval()(x, *inputs)
+    try:
+        found, _ = FusedBlock(block, config, builder)(x, *inputs)
+    except (AttributeError, RuntimeError):  # it has other parts, or other shapes
+        return False
+    return bool((found - expected).norm() <= 1e-4 * (expected - x).norm())
 
 
 class _Call(nn.Module):
@@ -106,26 +125,33 @@ class _Builder:
             scale, scales_output = torch.cat(each("scale", torch.ones)), isinstance(adapted, ScaledOutput)
             return lambda x: base(x).mul_(scale) if scales_output else base(x * scale)
         if adapted is not None:
-            raise NotImplementedError(f"{type(adapted).__name__} cannot be joined with other projections")
+            raise RuntimeError(f"{type(adapted).__name__} cannot be joined with other projections")
         return base
 
     def moved(self, module: Any, name: str, leave_out: Sequence[str] = ()) -> Any:
         """The module's own code on the device, in fp32, but for the products of its projections."""
         expands = isinstance(module, NF4Projection) and not self._keeps_4_bits
         if "_proj" in name and (expands or isinstance(module, Linear | GroupedLinear)):
-            return _Call(self.shared(name.removesuffix(".base"), lambda: self._in_fp32(module.weight)))
+            return _Call(
+                self.shared(
+                    name.removesuffix(".base"), lambda: self._in_fp32(module.weight, getattr(module, "bias", None))
+                )
+            )
         if isinstance(module, nn.RNNBase):  # it keeps a list of its weights, which only its own methods renew
             return copy.deepcopy(module).to(self.precision.device)
         clone, device = copy.copy(module), self.precision.device
-        clone._parameters = {key: x if x is None else x.detach().to(device) for key, x in module._parameters.items()}
+        clone._parameters, clone._buffers = (
+            {key: x if x is None else x.detach().to(device) for key, x in tensors.items()}
+            for tensors in (module._parameters, module._buffers)
+        )
         clone._modules = {
             key: self.moved(child, f"{name}.{key}") for key, child in module.named_children() if key not in leave_out
         }
         return clone
 
-    def _in_fp32(self, weight: Tensor) -> Callable[..., Tensor]:
+    def _in_fp32(self, weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
         """Called as a Linear is, or with `ends` as a GroupedLinear is."""
-        experts = [self.precision.product(matrix) for matrix in weight.view(-1, *weight.shape[-2:])]
+        experts = [self.precision.product(matrix, bias) for matrix in weight.view(-1, *weight.shape[-2:])]
 
         def project(x: Tensor, ends: Tensor | None = None) -> Tensor:
             parts = x.tensor_split([] if ends is None else ends.tolist()[:-1])
