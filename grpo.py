@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from xihe.adapters.lora import LoRA
 from xihe.base.cli import run
 from xihe.base.devices import choose_device, choose_dtype
+from xihe.base.errors import UserError
 from xihe.base.flags import option, option_by_origin
 from xihe.objectives.grpo import GRPO, GroupUpdates
 from xihe.objectives.rollouts import Policy, train_and_validation_prompts
@@ -44,6 +45,8 @@ def main(options: Options) -> RunResult:
     dtype = choose_dtype(options.dtype, device, start.config().hidden_size)
     if options.lora:
         model, stage = adapter_stage(options, options.save_as, start, options, dtype)
+    elif any(getattr(options, name) != default for name, default in vars(LoRA()).items()):
+        raise UserError("this run would train all the weights. For a LoRA's flags to count, add --lora")
     else:
         start, stage = stage_from(start, options.save_as)
         model = start.load(options.dropout, options.rope_theta)

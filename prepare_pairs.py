@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from xihe.api import LoadOptions
 from xihe.base.cli import run
@@ -12,9 +14,10 @@ from xihe.base.files import fingerprint
 from xihe.base.flags import option
 from xihe.data.batch import in_batches
 from xihe.data.journal import Journal
+from xihe.data.messages import parse_chat
 from xihe.data.options import DataOptions
 from xihe.data.questions import read_questions
-from xihe.data.records import Turn
+from xihe.data.records import Chat, Turn
 from xihe.inference.batch import RunningBatch
 from xihe.inference.sampling import Decoding
 from xihe.objectives.grpo import group_rewards
@@ -36,9 +39,24 @@ class Options(RewardOptions, DataOptions, LoadOptions):
     seed: int = option(42, "for the answers", at_least=0, below=2**63)
 
 
+def key_of(question: Chat) -> str:
+    return fingerprint(question.as_row())
+
+
+def best_and_worst(answers: list[tuple[float, str]]) -> tuple[str, dict[str, Any]]:
+    """From a question's finished answers and their rewards: its outcome, and the two sides of a pair if it has one."""
+    if len(answers) < 2:
+        return "cut off", {}
+    (best, chosen), (worst, rejected) = max(answers, key=itemgetter(0)), min(answers, key=itemgetter(0))
+    if best == worst:
+        return "all right" if best > 0 else "all wrong", {}
+    sides = {"chosen": chosen, "rejected": rejected}
+    return "paired", {side: [Turn("assistant", text).as_message()] for side, text in sides.items()}
+
+
 def main(options: Options) -> Path:
     by_file = read_questions(options.data_path, options, options.has_own_reward)
-    distinct = {fingerprint(one.chat.as_row()): one for file in by_file for one in file}
+    distinct = {key_of(one.chat): one for file in by_file for one in file}
     keys = list(distinct)[: options.max_samples]
     reward, model = Reward(options, [distinct[key] for key in keys]), options.load(keep_module=False)
     if not model.is_chat:
@@ -57,37 +75,17 @@ def main(options: Options) -> Path:
             note for note in notes.read_notes(pairs) if note["outcome"] == "paired" or note["settings"] == settings
         ]
         outcomes = {note["question"]: note["outcome"] for note in noted}
-        outcomes |= {
-            fingerprint({"messages": row["prompt"]} | {k: row[k] for k in row if k == "tools"}): "paired"
-            for row in pairs.read()
-        }
+        outcomes |= {key_of(parse_chat(row | {"messages": row["prompt"]})): "paired" for row in pairs.read()}
         batch = RunningBatch(model.module, model.tokenizer.stop_ids)
         waiting = in_batches([key for key in prompts if key not in outcomes], QUESTIONS_AT_ONCE)
         for some in progress_bar(iterable=waiting, desc="answering", unit=" batches"):
             asked, seeds = [prompts[key] for key in some], [[options.seed, int(key, 16)] for key in some]
             groups = sample_groups(batch, asked, seeds, decoding, options.num_generations)
             rewards, rows = group_rewards(reward, model.tokenizer, asked, groups)[0], []
-            for key, prompt, group, earned in zip(some, asked, groups, rewards, strict=True):
-                texts = [model.tokenizer.decode(reply.tokens).strip() * (reply.finish == "stop") for reply in group]
-                whole = [(value, text) for value, text in zip(earned, texts, strict=True) if text]
-                (best, chosen), (worst, rejected) = (
-                    pick(whole, key=lambda one: one[0], default=(0, "")) for pick in (max, min)
-                )
-                outcomes[key] = (
-                    "paired"
-                    if best > worst
-                    else "cut off"
-                    if len(whole) < 2
-                    else "all right"
-                    if best > 0
-                    else "all wrong"
-                )
-                if best > worst:
-                    sides = {
-                        "chosen": [Turn("assistant", chosen).as_message()],
-                        "rejected": [Turn("assistant", rejected).as_message()],
-                    }
-                    rows.append(prompt.question.chat.as_row("prompt") | sides)
+            for key, group, earned in zip(some, groups, rewards, strict=True):
+                texts = [model.tokenizer.decode(one.tokens).strip() if one.finish == "stop" else "" for one in group]
+                outcomes[key], sides = best_and_worst([pair for pair in zip(earned, texts, strict=True) if pair[1]])
+                rows += [distinct[key].chat.as_row("prompt") | sides] if sides else []
             pairs.append(*rows)
             notes.append(*({"question": key, "outcome": outcomes[key], "settings": settings} for key in some))
 

@@ -257,3 +257,16 @@ def test_pairs_from_mistakes_continue_and_train_dpo(settings, tmp_path):
     assert path.read_text(encoding="utf-8") == whole and len(rows) > 8
     assert all(len(row["chosen"][0]["content"]) <= len(row["rejected"][0]["content"]) for row in rows)
     assert xihe.dpo(path, save_dir=settings["save_dir"], max_steps=1).steps == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"lora_rank": 4}, "add --lora"),
+        ({"parallel": "fsdp"}, "neither"),
+        ({"max_seq_len": 14}, "every question takes"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(settings, flags, message):
+    with pytest.raises(UserError, match=message):
+        xihe.grpo(**settings | flags)
