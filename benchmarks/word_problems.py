@@ -1,4 +1,4 @@
-"""Write word problems that add or subtract two two-digit numbers, to try grpo.py on. The templates are model-written."""
+"""Write word problems that add or subtract two-digit numbers, to try grpo.py on. The templates are model-written."""
 
 import random
 from dataclasses import dataclass

@@ -1,5 +1,4 @@
 import json
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -227,7 +226,7 @@ def test_on_policy_distillation_lowers_the_reverse_kl(settings):
     teacher = replace(Checkpoint(settings["save_dir"], "Random", "Instruct"), name="Teacher")
     source = save_model(random_model(seed=1, vocab_size=6400), settings["save_dir"].parent / "other")
     for path in source.save_dir.glob("Random-*"):
-        os.replace(path, teacher.save_dir / path.name.replace("Random", "Teacher"))
+        path.replace(teacher.save_dir / path.name.replace("Random", "Teacher"))
     flags = {name: settings[name] for name in ("save_dir", "data_path", "max_new_tokens", "val_ratio", "batch_size")}
     result = xihe.distillation(
         **flags, model_name="Random", teacher_name="Teacher", on_policy=True, max_steps=12, learning_rate=5e-3

@@ -25,7 +25,7 @@ class Question(NamedTuple):
 
 
 def read_questions(paths: Sequence[str], options: ReadOptions, keep_columns: bool = False) -> list[list[Question]]:
-    """Those of each file. Without `keep_columns`, the columns that hold neither question nor answer are named as unused."""
+    """Those of each file. Without `keep_columns`, a column that is neither question nor answer is named as unused."""
     questions: list[list[Question]] = []
     for path in options.find_files(paths):
         skipped, note, has_fields = Skipped(), logged(path), options.fields.are_in(path)
