@@ -95,7 +95,7 @@ def test_every_command_in_the_docs_parses():
     parsed = set()
     for words in commands:
         for at, word in enumerate(words):
-            if (name := word.removesuffix(".py")) in COMMANDS:
+            if (name := word.removesuffix(".py")) in COMMANDS and words[at - 1] != "--only":  # a benchmark's name
                 parse(importlib.import_module(name).Options, words[at + 1 :])
                 parsed.add(name)
                 break

@@ -132,11 +132,7 @@ class _Builder:
         """The module's own code on the device, in fp32, but for the products of its projections."""
         expands = isinstance(module, NF4Projection) and not self._keeps_4_bits
         if "_proj" in name and (expands or isinstance(module, Linear | GroupedLinear)):
-            return _Call(
-                self.shared(
-                    name.removesuffix(".base"), lambda: self._in_fp32(module.weight, getattr(module, "bias", None))
-                )
-            )
+            return _Call(self.shared(name.removesuffix(".base"), lambda: self._in_fp32(module)))
         if isinstance(module, nn.RNNBase):  # it keeps a list of its weights, which only its own methods renew
             return copy.deepcopy(module).to(self.precision.device)
         clone, device = copy.copy(module), self.precision.device
@@ -149,8 +145,9 @@ class _Builder:
         }
         return clone
 
-    def _in_fp32(self, weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
+    def _in_fp32(self, projection: Any) -> Callable[..., Tensor]:
         """Called as a Linear is, or with `ends` as a GroupedLinear is."""
+        weight, bias = projection.weight, getattr(projection, "bias", None)
         experts = [self.precision.product(matrix, bias) for matrix in weight.view(-1, *weight.shape[-2:])]
 
         def project(x: Tensor, ends: Tensor | None = None) -> Tensor:

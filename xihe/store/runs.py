@@ -48,7 +48,7 @@ def _read_log(path: Path) -> list[dict[str, Any]]:
 
 def leading_metric(rows: list[dict[str, Any]]) -> str:
     """What shows a run's progress. Where there is a reward, the loss stays near zero and says nothing."""
-    return "reward" if any("reward" in row or "val_reward" in row for row in rows[:1]) else "loss"
+    return "reward" if "reward" in rows[-1] or "loss" not in rows[-1] else "loss"
 
 
 class SampleLog:
