@@ -17,7 +17,7 @@ from xihe.inference.answer_format import grammar_for
 from xihe.inference.batch import Reply, Row, RunningBatch
 from xihe.inference.fused import for_decoding, is_for_decoding
 from xihe.inference.generate import as_they_finish, stream_tokens, within_context
-from xihe.inference.grammar import Grammar, GrammarState, without_open_thought
+from xihe.inference.grammar import Grammar, grammar_error, without_open_thought
 from xihe.inference.prefixes import RecentSequences
 from xihe.inference.products import DTYPE_HELP, DecodingDType, foreign_dtype
 from xihe.inference.sampling import Decoding, Sampler
@@ -36,11 +36,6 @@ def _checked(text: str) -> str:
         return text.encode().decode()
     except UnicodeEncodeError:
         raise UserError("the prompt is not valid UTF-8") from None
-
-
-def _grammar_error(row: Row) -> str | None:
-    state = row.sampler.constraint
-    return state.error if isinstance(state, GrammarState) else None
 
 
 class Model:
@@ -87,7 +82,7 @@ class Model:
 
         def checked() -> Iterator[str]:
             yield from pieces
-            self._warn_if_cut_off([row.reply], [_grammar_error(row)], grammar)
+            self._warn_if_cut_off([row.reply], [grammar_error(row)], grammar)
 
         return checked()
 
@@ -102,7 +97,7 @@ class Model:
         for reply in replies:  # refuse a long prompt before any work
             within_context(settings, reply.prompt, self.context)
         rows = (self._row(reply, settings, grammar) for reply in replies)  # one by one, as a grammar's state is large
-        errors = [_grammar_error(row) for row in as_they_finish(self._new_batch(), rows, batch_size)]
+        errors = [grammar_error(row) for row in as_they_finish(self._new_batch(), rows, batch_size)]
         self._warn_if_cut_off(replies, errors, grammar)
         return ["".join(self.tokenizer.stream(reply.tokens)) for reply in replies]
 
@@ -181,7 +176,7 @@ class Conversation:
         reply = self.last_reply = Reply(self._make_room_for(text))
         row = self.model._row(reply, self.decoding, self.grammar)
         yield from self.model._decode(row)
-        self.last_error = _grammar_error(row)
+        self.last_error = grammar_error(row)
         self.model._warn_if_cut_off([reply], [self.last_error], self.grammar)
         if self.model.is_chat:
             self.history += [Turn("user", text), Turn("assistant", "".join(self.model.tokenizer.stream(reply.tokens)))]

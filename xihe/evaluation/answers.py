@@ -16,7 +16,7 @@ from xihe.inference.answer_format import grammar_for
 from xihe.inference.batch import Reply, Row, RunningBatch
 from xihe.inference.fused import for_decoding
 from xihe.inference.generate import as_they_finish
-from xihe.inference.grammar import Grammar, GrammarState, without_open_thought
+from xihe.inference.grammar import Grammar, grammar_error, without_open_thought
 from xihe.inference.sampling import Sampler
 from xihe.model import XiheForCausalLM
 from xihe.scoring.scorers import normalize
@@ -103,8 +103,8 @@ class Answers(Task):
         batch = RunningBatch(for_decoding(model, device_of(model), options.dtype), self.entry.tokenizer.stop_ids)
         finished, errors = as_they_finish(batch, rows, options.batch_size or 32), {}
         for row in progress_bar(iterable=finished, total=len(replies), desc="answering", unit=" answers"):
-            if isinstance(state := row.sampler.constraint, GrammarState) and state.error:
-                errors[id(row.reply)] = state.error
+            if error := grammar_error(row):
+                errors[id(row.reply)] = error
         if errors:
             log(f"{len(errors):,} answer(s) were cut off, since their grammar failed: {next(iter(errors.values()))}")
         return list(map(self._judge, self.prompts, replies, [errors.get(id(reply)) for reply in replies]))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from xihe.base.errors import UserError
 from xihe.data.tokenizer import Tokenizer
+from xihe.inference.batch import Row
 from xihe.inference.schema import SchemaChecker
 
 MAX_GRAMMAR = 1_000_000  # characters
@@ -89,12 +90,17 @@ def _checked(text: str) -> str:
     return text
 
 
+def opens_thought(tokenizer: Tokenizer, prompt: list[int]) -> bool:
+    """Some templates end the prompt with <think>."""
+    return tokenizer.decode(prompt[-10:], show_control=True).rstrip().endswith("<think>")
+
+
 def without_open_thought(tokenizer: Tokenizer, prompt: list[int]) -> list[int]:
-    """Some templates end the prompt with <think>. Close it, as Qwen3's does when thinking is turned off.
+    """Close a <think> that the prompt ends with, as Qwen3's does when thinking is turned off.
 
     A grammar holds from the first token, so the answer would otherwise stand inside the model's reasoning.
     """
-    if not re.search(r"<think>\s*$", tokenizer.decode(prompt[-10:], show_control=True)):
+    if not opens_thought(tokenizer, prompt):
         return prompt
     end = len(prompt)
     while tokenizer.token_bytes[prompt[end - 1]].isspace():
@@ -146,6 +152,12 @@ class GrammarState:
     def accept(self, token: int) -> None:
         if token not in self._tokenizer.stop_ids:
             self._matcher.consume_token(token)
+
+
+def grammar_error(row: Row) -> str | None:
+    """Why its grammar ended a row's answer early, if it did."""
+    state = row.sampler.constraint
+    return state.error if isinstance(state, GrammarState) else None
 
 
 def _cause(error: str) -> str:

@@ -50,7 +50,8 @@ class Precision:
     def head(self, weight: Tensor, rows: Tensor) -> Product:
         """`rows` is the weight again, on the device and in `dtype`. For a tied head, these are the embeddings."""
         product = self.product(weight)
-        return product if str(self) == "float32" else lambda x: _exact_at_the_top(product(x).float(), x, rows)
+        is_exact = self.dtype == torch.float32 and not self.int8
+        return product if is_exact else lambda x: _exact_at_the_top(product(x).float(), x, rows)
 
 
 def _exact_at_the_top(logits: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:

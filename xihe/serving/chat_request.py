@@ -8,8 +8,8 @@ from xihe.base.errors import UserError
 from xihe.data.messages import parse_chat
 from xihe.data.records import BadRow
 from xihe.data.tokenizer import Tokenizer
-from xihe.inference.grammar import Grammar, tool_call_grammar, without_open_thought
-from xihe.serving.answers import THINK, Constrained, Reading
+from xihe.inference.grammar import Grammar, opens_thought, tool_call_grammar, without_open_thought
+from xihe.serving.answers import Constrained, Reading
 from xihe.serving.catalog import ServedModel
 from xihe.serving.choices import Prompt
 from xihe.serving.errors import bad_parameter
@@ -46,7 +46,7 @@ class ChatRequest(GenerationRequest):
         grammar, constrained = self._grammar(tokenizer, tools)
         if served.chat and grammar:
             tokens = without_open_thought(tokenizer, tokens)
-        is_thinking = served.chat and tokenizer.decode(tokens[-10:], show_control=True).rstrip().endswith(THINK)
+        is_thinking = served.chat and opens_thought(tokenizer, tokens)
         reading = Reading(
             stops=self.stop,
             reasoning="none" if constrained == "all" else "begun" if is_thinking else "possible",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from xihe.data.tokenizer import Tokenizer
 from xihe.inference.batch import Logprobs, Row
-from xihe.inference.grammar import GrammarState
+from xihe.inference.grammar import grammar_error
 from xihe.serving.answers import Answer, Reading
 from xihe.serving.engine import Progress
 from xihe.serving.errors import ApiError
@@ -47,11 +47,9 @@ class Choice:
         self.answer = Answer(self.tokenizer, self.reading)
 
     def read(self, progress: Progress) -> Iterator[Piece]:
-        reply, answer, constraint = self.row.reply, self.answer, self.row.sampler.constraint
-        if isinstance(constraint, GrammarState) and constraint.error:
-            raise ApiError(
-                500, f"the answer could not be held to its schema: {constraint.error}", code="grammar_failed"
-            )
+        reply, answer = self.row.reply, self.answer
+        if error := grammar_error(self.row):
+            raise ApiError(500, f"the answer could not be held to its schema: {error}", code="grammar_failed")
         if not answer.tokens:
             yield Piece(self.index, self.prompt.text * self.echo, scored=self._scored_prompt(), is_first=True)
         self.finish = "length" if self.is_prompt_only else None
