@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Self
@@ -703,6 +704,9 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    if len(pages) <= 2**30:  # large pages waste more, but small ones would take a fifth of a large batch's time
+        with suppress(AttributeError, OSError):  # only Linux has them, and not always
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 

@@ -106,7 +106,7 @@ class RunningBatch:
         self._unread = [other for other in self._unread if other is not row]
         if last is not row:  # it fills the gap
             self.rows[place] = last
-        if self._cache and row.read and not self._is_fixed:
+        if self._cache and row.read and self.recent.limit and not self._is_fixed:
             kept = self.model.new_cache(1, row.read)
             kept.copy_row(0, self._cache, place)
             self.recent.add(Cached(row.sequence[: row.read], kept, 0))
@@ -205,7 +205,8 @@ class RunningBatch:
         if len(rows) <= self._height and (longest <= self._capacity or self._is_fixed):
             return
         height = 1 << (len(rows) - 1).bit_length()
-        capacity = min(max(2 * longest, 64), max(row.max_length for row in rows))
+        limit = max(row.max_length for row in rows)
+        capacity = limit if limit <= max(4 * longest, 64) else max(2 * longest, 64)  # a near limit saves a copy
         cache = self.model.new_cache(height, capacity)
         for place, row in enumerate(self.rows):
             if row.read:

@@ -22,6 +22,7 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.inference.batch import Reply, Row, RunningBatch
 from xihe.inference.fused import for_decoding
 from xihe.inference.generate import as_they_finish
+from xihe.inference.prefixes import RecentSequences
 from xihe.inference.sampling import Decoding, Sampler
 from xihe.model import XiheForCausalLM
 from xihe.store.artifact import Artifact
@@ -228,7 +229,7 @@ class Rollouts(UpdateSource):
             precision: Any = str(policy.dtype).removeprefix("torch.")
             self._decoder = self._decoder if is_frozen else None
             self._decoder = for_decoding(policy.model, device, precision, base=self._base if is_frozen else None)
-            batch = RunningBatch(self._decoder, policy.tokenizer.stop_ids)
+            batch = RunningBatch(self._decoder, policy.tokenizer.stop_ids, RecentSequences(0))
             return [
                 list(map(Rollout, group)) for group in sample_groups(batch, prompts, seeds, decoding, policy.group_size)
             ]
