@@ -2,21 +2,25 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.devices import choose_device, choose_dtype
 from xihe.base.errors import UserError
 from xihe.base.flags import option, option_by_origin
 from xihe.dataset import train_and_validation
+from xihe.model import XiheForCausalLM
 from xihe.objectives.alignment import AlignedDataset
 from xihe.objectives.distillation import Distillation, Teacher, TeacherOptions
 from xihe.objectives.rollouts import Policy, Rollouts, train_and_validation_prompts
+from xihe.store.checkpoint import Checkpoint
 from xihe.training.divergence import distillation_token_loss
 from xihe.training.loop import fit
 from xihe.training.options import FinetuneOptions
 from xihe.training.run import RunResult
-from xihe.training.stage import find_start, stage_from
-from xihe.training.updates import DatasetUpdates, UpdateSource
+from xihe.training.stage import Stage, find_start, stage_from
+from xihe.training.updates import DatasetUpdates
 
 
 @dataclass(kw_only=True)
@@ -34,53 +38,58 @@ class Options(TeacherOptions, FinetuneOptions):
     learning_rate: float = option_by_origin(5e-4, 1e-4, "peak learning rate", above=0)
 
 
-def main(options: Options) -> RunResult:
-    student, options = find_start(options, options.save_as)
-    device, tokenizer = choose_device(options.device), student.tokenizer()
-    if options.on_policy:
-        prompts = train_and_validation_prompts(options, tokenizer, student.facts().chat, options.max_new_tokens)
-    elif options.question_fields and not options.answer_field:
-        raise UserError("give --question_fields together with one --answer_field, or add --on_policy")
-    else:
-        train, validation = train_and_validation("chat", tokenizer, options)
+def load_teacher(options: Options, student: Checkpoint) -> tuple[Teacher, torch.dtype]:
+    """Also the precision that both models work in."""
+    device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device, student.config().hidden_size)
     if saved := options.find_teacher():
-        teacher = Teacher.of(saved, device, dtype)
-    else:
-        from xihe.hf.models import load_teacher  # imports transformers
+        return Teacher.of(saved, device, dtype), dtype
+    from xihe.hf import models  # imports transformers
 
-        teacher = load_teacher(str(options.teacher_path), device, dtype, options.teacher_4bit)
+    return models.load_teacher(str(options.teacher_path), device, dtype, options.teacher_4bit), dtype
 
-    same = teacher.shares_tokens_with(tokenizer)
-    if options.on_policy and not same:
-        raise UserError(
-            f"--on_policy needs a teacher with the student's vocabulary and chat format, unlike {teacher.name}"
-        )
-    log(f"Teacher: {teacher.name}, with {'the same vocabulary: KL' if same else 'another vocabulary or format: ULD'}")
-    start, stage = stage_from(
-        student, options.save_as or "Distill" + ("-OnPolicy" if options.on_policy else "" if same else "-ULD")
-    )
-    if saved and saved.name == start.name and saved.is_rewritten_by(stage.target):
+
+def stage_under(teacher: Teacher, student: Checkpoint, role: str, options: Options) -> tuple[XiheForCausalLM, Stage]:
+    start, stage = stage_from(student, options.save_as or role)
+    if (saved := options.find_teacher()) and saved.name == start.name and saved.is_rewritten_by(stage.target):
         raise UserError(f"this run would replace its own teacher, {saved.label}. Choose another --save_as")
+    return start.load(options.dropout, options.rope_theta), replace(stage, inputs={"teacher": teacher.fingerprint})
+
+
+def on_given_answers(student: Checkpoint, options: Options) -> RunResult:
+    if options.question_fields and not options.answer_field:
+        raise UserError("give --question_fields together with one --answer_field, or add --on_policy")
+    tokenizer = student.tokenizer()
+    train, validation = train_and_validation("chat", tokenizer, options)
+    teacher, dtype = load_teacher(options, student)
+    same = teacher.shares_tokens_with(tokenizer)
+    log(f"Teacher: {teacher.name}, with {'the same vocabulary: KL' if same else 'another vocabulary or format: ULD'}")
+    model, stage = stage_under(teacher, student, "Distill" if same else "Distill-ULD", options)
     if not same:
-        train, validation = (
-            AlignedDataset.of(
-                data, tokenizer, teacher.tokenizer, teacher.context, options.skip_bad_rows, options.fields
-            )
-            for data in (train, validation)
-        )
-    model = start.load(options.dropout, options.rope_theta)
-    temperature = options.temperature or (2.0 if same and not options.on_policy else 1.0)
-    objective = Distillation(teacher, temperature, options.alpha, options.on_policy)
-    watch = distillation_token_loss(objective.alpha, objective.temperature)
-    stage = replace(stage, inputs={"teacher": teacher.fingerprint}, watch=watch)
-    source: UpdateSource
-    if options.on_policy:
-        policy = Policy(model, tokenizer, start.facts().chat, dtype, options.max_new_tokens, temperature=1.0)
-        source = Rollouts(policy, *prompts, options, stage.target)
-    else:
-        source = DatasetUpdates(train, validation, options)
-    return fit(model, source, objective, options, stage, dtype)
+        sides = tokenizer, teacher.tokenizer, teacher.context, options.skip_bad_rows, options.fields
+        train, validation = AlignedDataset.of(train, *sides), AlignedDataset.of(validation, *sides)
+    objective = Distillation(teacher, options.temperature or (2.0 if same else 1.0), options.alpha)
+    stage = replace(stage, watch=distillation_token_loss(objective.alpha, objective.temperature))
+    return fit(model, DatasetUpdates(train, validation, options), objective, options, stage, dtype)
+
+
+def on_own_answers(student: Checkpoint, options: Options) -> RunResult:
+    tokenizer, is_chat = student.tokenizer(), student.facts().chat
+    prompts = train_and_validation_prompts(options, tokenizer, is_chat, options.max_new_tokens)
+    teacher, dtype = load_teacher(options, student)
+    if not teacher.shares_tokens_with(tokenizer):
+        raise UserError(f"--on_policy needs a teacher with the student's vocabulary and format, unlike {teacher.name}")
+    log(f"Teacher: {teacher.name}")
+    model, stage = stage_under(teacher, student, "Distill-OnPolicy", options)
+    policy = Policy(model, tokenizer, is_chat, dtype, options.max_new_tokens, temperature=1.0)
+    objective = Distillation(teacher, options.temperature or 1.0, alpha=0.0, on_policy=True)
+    stage = replace(stage, watch=distillation_token_loss(objective.alpha, objective.temperature))
+    return fit(model, Rollouts(policy, *prompts, options, stage.target), objective, options, stage, dtype)
+
+
+def main(options: Options) -> RunResult:
+    student, options = find_start(options, options.save_as)
+    return (on_own_answers if options.on_policy else on_given_answers)(student, options)
 
 
 if __name__ == "__main__":

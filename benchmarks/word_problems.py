@@ -25,19 +25,22 @@ DIFFERENCES = (
 
 @dataclass(kw_only=True)
 class Options(Flags):
-    output_path: Path = option(Path("data"), "folder for problems_train.jsonl and problems_test.jsonl")
+    output_path: Path = option(Path("data"), "folder for problems_train, problems_worked and problems_test.jsonl")
     train: int = option(600, "problems to train on", at_least=1, at_most=3000)
     test: int = option(500, "problems to test on; none has the numbers of a training problem", at_least=1, at_most=1000)
 
 
 def main(options: Options) -> None:
-    chance, rows = random.Random(0), []
+    chance, rows, worked = random.Random(0), [], []
     pairs = [(a, b) for a in range(10, 100) for b in range(10, a)]
     for a, b in chance.sample(pairs, len(pairs)):
         is_sum = chance.random() < 0.5
         a, b = chance.sample([a, b], 2) if is_sum else (a, b)
         question = chance.choice(SUMS if is_sum else DIFFERENCES).format(a=a, b=b, things=chance.choice(THINGS))
-        rows.append({"question": question, "answer": str(a + b if is_sum else a - b)})
+        result = a + b if is_sum else a - b
+        rows.append({"question": question, "answer": str(result)})
+        worked.append({"question": question, "answer": f"{a} {'+' if is_sum else '-'} {b} = {result}"})
+    write_jsonl(options.output_path / "problems_worked.jsonl", worked[: options.train])  # for SFT
     write_jsonl(options.output_path / "problems_train.jsonl", rows[: options.train])
     write_jsonl(options.output_path / "problems_test.jsonl", rows[-options.test :])
     print(options.output_path)

@@ -2,6 +2,7 @@
 
 import runpy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import datasets
 from trl import GRPOConfig, GRPOTrainer
@@ -19,6 +20,18 @@ from xihe.training.stage import find_start
 @dataclass(kw_only=True)
 class Options(PeerFlags, grpo.Options):
     answers_per_pass: int = option(8, "in training; all of an update's are generated together")
+    cache: str | None = option(None, "transformers' name for the kind of KV cache")
+
+
+class Trainer(GRPOTrainer):
+    def _generate_single_turn(self, *arguments: Any) -> Any:
+        """SDPA generates faster, also on a CPU where it trains slower."""
+        model: Any = self.model
+        for_training = model.config._attn_implementation
+        model.set_attn_implementation("sdpa")
+        answers = super()._generate_single_turn(*arguments)
+        model.set_attn_implementation(for_training)
+        return answers
 
 
 def main(options: Options) -> None:
@@ -37,8 +50,9 @@ def main(options: Options) -> None:
         num_generations=options.num_generations,
         max_completion_length=options.max_new_tokens,
         gradient_checkpointing=False,
+        cache_implementation=options.cache,
     )
-    train(GRPOTrainer(model, runpy.run_path(file)[name], args, rows, processing_class=tokenizer))
+    train(Trainer(model, runpy.run_path(file)[name], args, rows, processing_class=tokenizer))
 
 
 if __name__ == "__main__":

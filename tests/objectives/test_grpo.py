@@ -37,6 +37,12 @@ REWARDS = """
 def short(completions, **_):
     return [-len(text) for text in completions]
 
+def logs(completions, log_metric, log_extra, **_):
+    log_extra("length", list(map(len, completions)))
+    log_metric("answers", len(completions))
+    log_metric("answers", 0)
+    return short(completions)
+
 def always(completions, worth):
     return worth
 
@@ -208,6 +214,11 @@ def test_a_run_that_has_learned_its_task_ends_early_with_its_weights_saved(setti
     result = xihe.grpo(**settings | {"reward": f"{rewards}:empty", "max_steps": 200, "learning_rate": 1e-2})
     assert result.steps < 100 and record(result.target)["status"] == "finished" and result.metrics["val_reward"] > 0.9
     assert "too easy" in capsys.readouterr().err and not result.target.resume_path.exists()
+
+
+def test_what_a_reward_logs_is_averaged_into_the_runs_metrics(settings, rewards):
+    metrics = xihe.grpo(**settings | {"reward": f"{rewards}:logs", "max_steps": 2, "batch_size": 2}).metrics
+    assert (metrics["reward/answers"], metrics["val_reward/answers"]) == (2 * 4 / 2, 3 * 4 / 2)
 
 
 def test_a_dry_run_writes_nothing(settings, capsys):

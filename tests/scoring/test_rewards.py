@@ -40,7 +40,8 @@ def test_rewards_are_weighted_and_none_does_not_count(score):
 def test_a_function_gets_trls_keywords_with_texts(score):
     source = """
 async def f(prompts, completions, completion_ids, Solution, level, trainer_state, **others):
-    assert (prompts, completions, completion_ids, others) == (["1+1?", "2+2?"], ["2", "5"], [[5], [5]], {})
+    assert (prompts, completions, completion_ids) == (["1+1?", "2+2?"], ["2", "5"], [[5], [5]])
+    assert sorted(others) == ["log_extra", "log_metric"]
     assert (Solution, level) == (["2", "4"], [1.5, None])
     return [text == right for text, right in zip(completions, Solution)]
 """

@@ -21,7 +21,7 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.inference.batch import Reply
 from xihe.objectives.rollouts import Prompt, Rollout, Rollouts
 from xihe.scoring.rewards import Answer, Reward
-from xihe.training.objective import Loss, Metric, token_losses
+from xihe.training.objective import Loss, Metric, Objective, token_losses
 from xihe.training.updates import Update
 
 PATIENCE, NEARLY_ALL = 12, 0.95  # a run ends when this share of the groups has tied, over so many updates
@@ -97,7 +97,12 @@ class GroupUpdates(Rollouts):
             names = [f"reward_{name.rpartition(':')[2]}" for name in self.reward.names]
             sums |= zip(names, parts.mean(axis=1).T, strict=True)
         sums["tied"] = np.ptp(rewards, axis=1) == 0
-        return {name: Metric(float(values.sum()), len(groups)) for name, values in sums.items()}
+        sums |= {f"reward/{name}": np.array(values) for name, values in self.reward.logged.items()}
+        return {name: Metric(float(values.sum()), len(values)) for name, values in sums.items()}
+
+    def validate(self, model: nn.Module, objective: Objective) -> dict[str, float]:
+        """The reward says more than the loss would."""
+        return self.roll_out("validation")[1].means()
 
     def pack(self, rollouts: list[Rollout]) -> AdvantageBatch:
         per_token = torch.tensor([rollout.advantage for rollout in rollouts for _ in rollout.reply.tokens])

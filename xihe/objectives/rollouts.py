@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from xihe.model import XiheForCausalLM
 from xihe.store.artifact import Artifact
 from xihe.store.runs import SampleLog
 from xihe.store.seen import question_hashes
-from xihe.training.objective import Metric, Objective, StepStats
+from xihe.training.objective import Metric, Objective, StepStats, mean_metrics
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks
 from xihe.training.updates import Plan, Update, UpdateSource
@@ -123,6 +123,10 @@ class Rollout:
     advantage: float = 0.0
     is_trained: bool = True
 
+    @property
+    def length(self) -> int:
+        return len(self.reply.prompt) + len(self.reply.tokens)
+
     def sample(self) -> Sample:
         ids = np.array(self.reply.prompt + self.reply.tokens)
         return ids, np.arange(len(ids)) >= len(self.reply.prompt)
@@ -176,50 +180,45 @@ class Rollouts(UpdateSource):
         self._step = first_step - 1
         while self._step < self.plan.steps:  # which a stage may lower, to end the run early
             self._step += 1
-            yield self._update(self.train, self.plan.samples_of(self._step), "train")
+            yield self._update(*self.roll_out("train"))
 
     def validate(self, model: nn.Module, objective: Objective) -> dict[str, float]:
-        """With the same random numbers each time, so that the model alone makes the difference."""
-        update = self._update(self.validation, list(range(len(self.validation))), "validation")
-        if "reward" in update.stats.metrics:  # which says more than the loss would
-            return update.stats.means()
-        device = device_of(model)
-        with torch.no_grad():
-            losses = [objective(model, batch.to(device))._replace(balance=None) for batch in update.batches]
-        real = [at < update.num_real_batches for at in range(len(losses))]
-        stats = sum(map(StepStats.of_batch, update.batches, losses, real), StepStats())
-        return (stats.fetch(self.plan.ranks, device)[0] + update.stats).means()
+        rollouts, stats = self.roll_out("validation")
+        return stats.means() | mean_metrics(model, objective, *self._batches(rollouts), self.plan.ranks)
 
     def hashes(self) -> np.ndarray:
         return _hashes(self.train)
 
-    def _update(self, prompts: list[Prompt], indices: list[int], split: str) -> Update:
-        began, ranks, step = time.perf_counter(), self.plan.ranks, self._step
+    def roll_out(self, split: Literal["train", "validation"]) -> tuple[list[Rollout], StepStats]:
+        """The judged answers of all ranks. Each validation has the same random numbers: only the model differs."""
+        began, ranks, step, is_train = time.perf_counter(), self.plan.ranks, self._step, split == "train"
+        prompts = self.train if is_train else self.validation
+        indices = self.plan.samples_of(step) if is_train else range(len(prompts))
         mine = indices[ranks.rank :: ranks.size]
-        seeds = [[self.plan.options.seed, step * (split == "train"), index] for index in mine]
-        own = self._answer([prompts[index] for index in mine], seeds)
-        shares = ranks.gather((own, self.judge([prompts[index] for index in mine], own, step) if own else {}))
+        asked, seeds = [prompts[at] for at in mine], [[self.plan.options.seed, step * is_train, at] for at in mine]
+        own = self._answer(asked, seeds)
+        shares = ranks.gather((own, self.judge(asked, own, step) if own else {}))
         groups = [shares[at % ranks.size][0][at // ranks.size] for at in range(len(indices))]
-        self._show([prompts[index] for index in indices], groups, split)
+        self._show([prompts[at] for at in indices], groups, split)
 
-        replies = [rollout.reply for group in groups for rollout in group]
+        rollouts = [rollout for group in groups for rollout in group]
+        replies = [rollout.reply for rollout in rollouts]
         num_tokens = sum(len(reply.tokens) for reply in replies)
-        stats = sum((StepStats(metrics) for _, metrics in shares), StepStats()) + StepStats(
-            {
-                "cut_off": Metric(sum(reply.finish == "length" for reply in replies), len(replies)),
-                "length": Metric(num_tokens, len(replies)),
-                "entropy": Metric(-sum(one.value for reply in replies for one in reply.logprobs), num_tokens),
-            }
-        )
-        trained = [rollout for group in groups for rollout in group if rollout.is_trained]
-        batches, num_real_batches = self._batches(trained)
-        skipped = [
-            len(one.reply.prompt) + len(one.reply.tokens) for group in groups for one in group if not one.is_trained
-        ]
-        stats += StepStats(tokens=sum(skipped), seconds=time.perf_counter() - began)
-        if split == "train":  # the answers that are not trained on add nothing to the loss, but count in its mean
-            stats += StepStats({"loss": Metric(0.0, num_tokens - sum(len(one.reply.tokens) for one in trained))})
-        return Update(step, batches, num_real_batches, len(trained), num_tokens, stats)
+        of_answers = {
+            "cut_off": Metric(sum(reply.finish == "length" for reply in replies), len(replies)),
+            "length": Metric(num_tokens, len(replies)),
+            "entropy": Metric(-sum(one.value for reply in replies for one in reply.logprobs), num_tokens),
+        }
+        of_judges = sum((StepStats(metrics) for _, metrics in shares), StepStats())
+        return rollouts, of_judges + StepStats(of_answers, seconds=time.perf_counter() - began)
+
+    def _update(self, rollouts: list[Rollout], stats: StepStats) -> Update:
+        """Answers that are not trained on add nothing to the loss, but count in its mean."""
+        trained, skipped = ([one for one in rollouts if one.is_trained == wanted] for wanted in (True, False))
+        loss = Metric(0.0, sum(len(one.reply.tokens) for one in skipped))
+        stats += StepStats({"loss": loss}, tokens=sum(one.length for one in skipped))
+        num_targets = sum(len(one.reply.tokens) for one in rollouts)
+        return Update(self._step, *self._batches(trained), len(trained), num_targets, stats)
 
     def _answer(self, prompts: list[Prompt], seeds: list[list[int]]) -> list[list[Rollout]]:
         policy, device = self.policy, device_of(self.policy.model)
@@ -238,11 +237,10 @@ class Rollouts(UpdateSource):
         """This rank's, with dummies until it has as many as any rank; and the number of real ones."""
         ranks, parts, size = self.plan.ranks, list[list[Rollout]](), 0
         for rollout in rollouts:  # neighbours stay together, since a CPU computes their prompt once
-            length = len(rollout.reply.prompt) + len(rollout.reply.tokens)
-            if not parts or size + length > TOKENS_PER_BATCH:
+            if not parts or size + rollout.length > TOKENS_PER_BATCH:
                 parts, size = [*parts, []], 0
             parts[-1].append(rollout)
-            size += length
+            size += rollout.length
         mine, num_real_batches = ranks.padded_batches(range(len(parts)), 1)
         return [self.pack(parts[index]) for (index,) in mine], num_real_batches
 

@@ -33,7 +33,8 @@ class Answer(NamedTuple):
     tokens: list[int]  # with the stop token, if one came
 
 
-Score = Callable[[Sequence[Answer], SimpleNamespace], list[float | None]]  # None: it does not apply to that answer
+# Of the answers, and of the keywords that concern the run. None: the reward does not apply to that answer.
+Score = Callable[[Sequence[Answer], dict[str, Any]], list[float | None]]
 
 
 @dataclass(kw_only=True)
@@ -67,11 +68,17 @@ class Reward:
         self._scores = [_built_in(name, questions) if name in BUILT_IN else _own(name, columns) for name in self.names]
         files = [Path(name.rpartition(":")[0]) for name in self.names if name not in BUILT_IN]
         self.fingerprint = ", ".join([*self.names, *map(file_fingerprint, files)])
+        self.logged: dict[str, list[float]] = {}  # what the functions gave to `log_metric` during the last call
 
     def __call__(self, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> np.ndarray:
         """[answers, rewards], each already weighted."""
-        state = SimpleNamespace(global_step=step, max_steps=steps)
-        values = np.array([score(answers, state) for score in self._scores], float).T  # None becomes NaN
+        self.logged = {}
+        of_run = {
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+            "log_metric": lambda name, value: self.logged.setdefault(str(name), []).append(float(value)),
+            "log_extra": lambda column, values: None,  # for trl's table of completions
+        }
+        values = np.array([score(answers, of_run) for score in self._scores], float).T  # None becomes NaN
         if (unscored := np.isnan(values).all(axis=1)).any():
             question = answers[int(unscored.argmax())].question.chat.turns[-1].content
             raise UserError(f"no reward applies to an answer to {question!r:.100}: {', '.join(self.names)} gave None")
@@ -122,7 +129,7 @@ def _described(error: Exception, file: str) -> str:
 
 
 def _call_as_trl(
-    name: str, function: Any, columns: Sequence[str], answers: Sequence[Answer], state: SimpleNamespace
+    name: str, function: Any, columns: Sequence[str], answers: Sequence[Answer], of_run: dict[str, Any]
 ) -> list[float | None]:
     """Where the data has lists of messages, so have `prompts` and `completions`. Otherwise they are texts."""
     chats = [[turn.as_message() for turn in one.question.chat.turns] for one in answers]
@@ -135,7 +142,7 @@ def _call_as_trl(
             [{"role": "assistant", "content": one.text}] if one.question.is_messages else one.text for one in answers
         ],
         "completion_ids": [list(one.tokens) for one in answers],
-        "trainer_state": state,
+        **of_run,
     }
     parameters = inspect.signature(function).parameters
     keywords |= {key: keywords.pop(key.lower()) for key in parameters if key != key.lower() and key.lower() in keywords}

@@ -1,6 +1,6 @@
 """What a stage minimises, and the metrics beside it. All are sums with their counts, so batches and ranks add up."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -139,17 +139,23 @@ class StepStats:
         return {name: float(total) / n for name, (total, n) in self.metrics.items() if n}
 
 
-@torch.no_grad()
 def evaluate(
     model: nn.Module, data: Dataset | Pairs, objective: Objective, batch_size: int, ranks: Ranks = ALONE
 ) -> dict[str, float]:
-    """The mean loss and metrics over a data set, with dropout off and without the balance loss."""
+    mine, num_real_batches = ranks.padded_batches(range(len(data)), batch_size)
+    batches = map(data.batch, progress_bar(iterable=mine, desc="evaluating", unit=" batches"))
+    return mean_metrics(model, objective, batches, num_real_batches, ranks)
+
+
+@torch.no_grad()
+def mean_metrics(
+    model: nn.Module, objective: Objective, batches: Iterable[Batch], num_real_batches: int, ranks: Ranks
+) -> dict[str, float]:
+    """The mean loss and metrics over all ranks' batches, with dropout off and without the balance loss."""
     device, was_training, stats = device_of(model), model.training, StepStats()
     model.eval()
-    batches, num_real_batches = ranks.padded_batches(range(len(data)), batch_size)
-    for index, indices in enumerate(progress_bar(iterable=batches, desc="evaluating", unit=" batches")):
-        batch = data.batch(indices).to(device)
-        loss = objective(model, batch)._replace(balance=None)
+    for index, batch in enumerate(batches):
+        loss = objective(model, batch.to(device))._replace(balance=None)
         stats += StepStats.of_batch(batch, loss, index < num_real_batches).fetch(ALONE, device)[0]  # in float64
     model.train(was_training)
     return sum(ranks.gather(stats), StepStats()).means()
