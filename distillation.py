@@ -35,7 +35,9 @@ class Options(TeacherOptions, FinetuneOptions):
     alpha: float = option(0.5, "weight of the data's own answers; the teacher has the rest", at_least=0, at_most=1)
     on_policy: bool = option(False, "the student answers the questions, and the teacher scores each of its tokens")
     max_new_tokens: int = option(128, "longest of those answers", at_least=1)
-    learning_rate: float = option_by_origin(5e-4, 1e-4, "peak learning rate", above=0)
+    learning_rate: float = option_by_origin(
+        5e-4, 1e-4, "peak learning rate; with --on_policy, a fifth of the default", above=0
+    )
 
 
 def load_teacher(options: Options, student: Checkpoint) -> tuple[Teacher, torch.dtype]:
@@ -88,8 +90,11 @@ def on_own_answers(student: Checkpoint, options: Options) -> RunResult:
 
 
 def main(options: Options) -> RunResult:
+    given_rate = options.learning_rate
     student, options = find_start(options, options.save_as)
-    return (on_own_answers if options.on_policy else on_given_answers)(student, options)
+    if options.on_policy:
+        return on_own_answers(student, replace(options, learning_rate=given_rate or options.learning_rate / 5))
+    return on_given_answers(student, options)
 
 
 if __name__ == "__main__":

@@ -244,6 +244,8 @@ def test_on_policy_distillation_lowers_the_reverse_kl(settings):
     )
     assert result.target.role == "Distill-OnPolicy"
     assert result.metrics["val_loss"] < 0.8 * record(result.target)["initial_val_loss"]
+    default = xihe.distillation(**flags, model_name="Random", teacher_name="Teacher", on_policy=True, max_steps=1)
+    assert record(default.target)["settings"]["--learning_rate"] == pytest.approx(1e-4)
 
 
 def test_reverse_kl_as_torch_distributions_gives_it():
