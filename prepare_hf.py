@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from xihe.base.cli import run
+from xihe.base.console import log, progress_bar
 from xihe.base.errors import UserError
-from xihe.base.files import replacing_write
+from xihe.base.files import fingerprint
 from xihe.base.flags import REQUIRED, Flags, option
+from xihe.data.download import downloading
 from xihe.data.fields import field_names, field_value
-from xihe.data.hub import dataset_records
+from xihe.data.hub import Position, Source
 from xihe.data.layouts import parse_record
 from xihe.data.reader import Skipped
 from xihe.data.records import Chat, Document, EmptyText, Record
@@ -32,6 +34,7 @@ class Options(Flags):
     output_path: Path = option(Path("data/sft_hf.jsonl"), "JSONL file to write")
     max_samples: int | None = option(None, "stop after this many rows, without fetching the rest", at_least=1)
     skip_bad_rows: bool = option(False, "skip and count unreadable rows instead of stopping")
+    restart: bool = option(False, "start over instead of going on with a stream that broke")
 
     def mapping(self) -> dict[str, tuple[str, ...]]:
         """From each key of a known layout to the fields that fill it. Empty: the rows are in a known layout."""
@@ -61,10 +64,12 @@ def as_row(record: Record) -> dict[str, Any]:
 
 
 def main(options: Options) -> Path:
-    mapping, skipped, path = options.mapping(), Skipped(), options.output_path
+    mapping, path = options.mapping(), options.output_path
     if path.suffix.lower() != ".jsonl" or path.resolve() == Path(options.data_path).resolve():
         raise UserError(f"--output_path must name a .jsonl file other than the input, not {path}")
-    empty = written = 0
+    source, limit = Source(options.data_path, options.config_name, options.split), options.max_samples
+    origin = fingerprint(source.version, mapping)
+    empty: int
 
     def parse(row: Any) -> Record | None:
         """Large sets all have a few empty rows, which are only counted."""
@@ -78,12 +83,22 @@ def main(options: Options) -> Path:
         empty += 1
         return None
 
-    fields = [name for names in mapping.values() for name in names]
-    source = (options.data_path, options.config_name, options.split)
-    records = dataset_records(*source, fields, parse, skipped if options.skip_bad_rows else None)
-    with replacing_write(path) as file:
-        for record in islice(filter(None, records), options.max_samples):
-            file.write(json.dumps(as_row(record), ensure_ascii=False).encode() + b"\n")
+    def keep(position: Position) -> None:
+        download.keep(origin, {"position": position, "written": written, "empty": empty, "skipped": vars(skipped)})
+
+    with downloading(path) as download:
+        before = download.resume(origin, options.restart)
+        written, empty, skipped = before.get("written", 0), before.get("empty", 0), Skipped(**before.get("skipped", {}))
+        if limit and written > limit:
+            raise UserError(f"{written:,} rows are fetched already. Give that --max_samples or more, or add --restart")
+        if before:
+            log(f"Going on after {written:,} rows")
+        fields = [name for names in mapping.values() for name in names]
+        counter = skipped if options.skip_bad_rows else None
+        records = source.records(fields, parse, counter, before.get("position"), keep)
+        wanted = islice(filter(None, records), limit and limit - written)
+        for record in progress_bar(iterable=wanted, initial=written, total=limit, unit=" rows"):
+            download.file.write(json.dumps(as_row(record), ensure_ascii=False).encode() + b"\n")
             written += 1
         skipped.report(Path(options.data_path))
         if not written:

@@ -131,3 +131,62 @@ def test_mistakes_are_named(tmp_path, dataset, settings, message):
         prepare(
             dataset, **{key: tmp_path / value if key == "output_path" else value for key, value in settings.items()}
         )
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """5,100 rows, of which each hundredth is empty. Row groups and shards end between the places that are noted."""
+    texts = [f"row {n}" * bool(n % 100) for n in range(5100)]
+    (tmp_path / "set").mkdir()
+    for at in range(3):
+        table = pyarrow.table({"body": texts[at * 1700 : (at + 1) * 1700], "title": ["A"] * 1700})
+        pyarrow.parquet.write_table(table, tmp_path / f"set/train-0000{at}-of-00003.parquet", row_group_size=300)
+    return [{"text": text} for text in texts if text]
+
+
+def stream(monkeypatch, breaks_after=None, error=ConnectionError, **settings):
+    """The rows that were written, and how many were fetched."""
+    real, fetched = datasets.IterableDataset.__iter__, []
+
+    def rows(self):
+        for row in real(self):
+            if len(fetched) == breaks_after:
+                raise error("the line is down")
+            fetched.append(row)
+            yield row
+
+    with monkeypatch.context() as patch:
+        patch.setattr(datasets.IterableDataset, "__iter__", rows)
+        return prepare("set", **{"text_fields": "body"} | settings), len(fetched)
+
+
+def test_a_stream_that_breaks_twice_goes_on_and_gives_each_row_once(tmp_path, shards, monkeypatch, capsys):
+    with pytest.raises(UserError, match="the line is down"):
+        stream(monkeypatch, 2500)
+    assert "rows so far are kept" in capsys.readouterr().err and not (tmp_path / "data/sft_hf.jsonl").exists()
+    with pytest.raises(KeyboardInterrupt):
+        stream(monkeypatch, 2100, KeyboardInterrupt)
+    assert stream(monkeypatch) == (shards, 1100)
+    assert "Wrote 5,049 rows to data/sft_hf.jsonl; left out 51 with" in capsys.readouterr().out.replace("\\", "/")
+    assert [path.name for path in tmp_path.glob("data/*") if path.suffix != ".lock"] == ["sft_hf.jsonl"]
+
+
+@pytest.mark.parametrize("limit", [1980, 2500])
+def test_a_broken_stream_may_be_finished_with_fewer_rows(shards, monkeypatch, limit):
+    with pytest.raises(UserError):
+        stream(monkeypatch, 2500)
+    assert stream(monkeypatch, max_samples=limit)[0] == shards[:limit]
+
+
+def test_unfinished_rows_are_neither_mixed_with_others_nor_dropped_unasked(tmp_path, shards, monkeypatch):
+    with pytest.raises(UserError):
+        stream(monkeypatch, 2500)
+    for settings, message in [({"text_fields": "title"}, "other fields"), ({"max_samples": 9}, "1,980 rows are")]:
+        with pytest.raises(UserError, match=message):
+            stream(monkeypatch, **settings)
+    pyarrow.parquet.write_table(
+        pyarrow.table({"body": ["new"], "title": ["A"]}), tmp_path / "set/train-00000-of-00003.parquet"
+    )
+    with pytest.raises(UserError, match="has changed"):
+        stream(monkeypatch)
+    assert stream(monkeypatch, restart=True) == ([{"text": "new"}, *shards[1683:]], 3401)

@@ -93,14 +93,19 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def replacing_write(path: Path) -> Iterator[IO[bytes]]:
-    """As `atomic_write`, but a different earlier file is kept."""
+def replacing(path: Path) -> Iterator[Drafts]:
+    """For a draft of `path`. A different earlier file is kept."""
     with atomic_group(path) as drafts:
-        with drafts.open(path) as file:
-            yield file
+        yield drafts
         drafts.keep_if_different(path)
     if path in drafts.moves:
         log(f"Moved the earlier {path} to {drafts.moves[path]}")
+
+
+@contextmanager
+def replacing_write(path: Path) -> Iterator[IO[bytes]]:
+    with replacing(path) as drafts, drafts.open(path) as file:
+        yield file
 
 
 @contextmanager
