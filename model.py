@@ -46,7 +46,7 @@ class XiheConfig:
     qkv_bias: bool = False  # Qwen2
     qk_norm: bool = False  # Qwen3
     tie_word_embeddings: bool = True
-    rope_scaling: dict[str, Any] | None = None  # Llama 3's, under transformers' keys
+    rope_scaling: dict[str, Any] | None = None  # Llama 3's or YaRN's, under transformers' keys
     vocab_padding: int = 0  # how many of the last embeddings stand for no token
 
     def __post_init__(self) -> None:
@@ -72,6 +72,15 @@ class XiheConfig:
         if self.use_moe and (hidden % 8 or self.intermediate_size % 8):
             raise ValueError("the experts' grouped_mm needs hidden_size and intermediate_size in multiples of 8")
 
+    @property
+    def yarn(self) -> dict[str, Any] | None:
+        return self.rope_scaling if self.rope_scaling and self.rope_scaling["rope_type"] == "yarn" else None
+
+    @property
+    def attention_factor(self) -> float:
+        """YaRN scales queries and keys by this, which sharpens an attention that has more keys to spread over."""
+        return 1 + 0.1 * math.log(self.yarn["factor"]) if self.yarn else 1.0
+
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
@@ -91,17 +100,24 @@ def rope_frequencies(config: XiheConfig, device: torch.device | None = None) -> 
     """[D/2] radians per position."""
     exponents = torch.arange(0, config.head_dim, 2, device=device).float() / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
-    if scaling := config.rope_scaling:  # slow down the waves that are long beside the original context
-        turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    if not (scaling := config.rope_scaling):
+        return frequencies
+    # For a longer context, slow down the waves that make few turns within the original one.
+    turns = scaling["original_max_position_embeddings"] / (2 * math.pi)  # of the first wave
+    if config.yarn:  # those with over 32 stay as they are, and those with under 1 are slowed in full
+        first, last = (math.log(turns / n, config.rope_theta) * config.head_dim / 2 for n in (32, 1))
+        first, last = max(math.floor(first), 0), min(math.ceil(last), config.head_dim - 1)
+        kept = 1 - (torch.arange(len(frequencies), device=device) - first) / max(last - first, 0.001)
+    else:
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        frequencies = (frequencies / scaling["factor"]).lerp(frequencies, ((turns - low) / (high - low)).clamp(0, 1))
-    return frequencies
+        kept = (turns * frequencies - low) / (high - low)
+    return (frequencies / scaling["factor"]).lerp(frequencies, kept.clamp(0, 1))
 
 
 def rope_angles(positions: Tensor, config: XiheConfig, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """What `rotate` multiplies by: (cos, cos) and (-sin, sin) of each position's D/2 angles, [T, 1, D]."""
     angles = positions[:, None, None].float() * rope_frequencies(config, positions.device)
-    cos, sin = to_autocast_dtype(angles.cos().to(dtype)), to_autocast_dtype(angles.sin().to(dtype))
+    cos, sin = (to_autocast_dtype((x * config.attention_factor).to(dtype)) for x in (angles.cos(), angles.sin()))
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 

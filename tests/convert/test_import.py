@@ -90,11 +90,22 @@ def test_a_config_in_the_older_spelling_gives_the_same_model(tmp_path):
     assert find_role(tmp_path / "older", None, None).config() == newer.config()
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+
+
+def test_a_model_with_yarn_keeps_it(tmp_path):
+    edit_json(write_checkpoint("qwen3", tmp_path / "Source") / "config.json", rope_parameters=YARN)
+    xihe.import_model(model_path=tmp_path / "Source", save_dir=tmp_path / "out")  # which compares with transformers
+    assert find_role(tmp_path / "out", None, None).config().yarn | {"rope_theta": 1e4} == YARN
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
         ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}, "sliding window"),
-        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type is yarn"),
+        ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "type is linear"),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.0}}, "its own attention_factor"),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8}}, "its own beta_fast"),
         ("qwen3", {"attention_bias": True}, "attention_bias = True"),
         ("smollm2", {"auto_map": {"AutoConfig": "mine.Config"}}, "remote code"),
         ("smollm2", {"model_type": "gemma2"}, "model_type is gemma2"),

@@ -45,7 +45,9 @@ FAMILIES = [
     Family("qwen2", "qwen2", "Qwen2ForCausalLM", {"qkv_bias": True}, _QWEN, {}),
     Family("llama", "llama", "LlamaForCausalLM", {}, _SILU | {"attention_bias": False, "mlp_bias": False}, {}),
 ]
-_LLAMA_3_ROPE = ("rope_type", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_YARN = ("rope_type", "factor", "original_max_position_embeddings")
+_ROPE_KEYS = {"default": (), "yarn": _YARN, "llama3": (*_YARN, "low_freq_factor", "high_freq_factor")}
+_PLAIN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
 
 
 def family_of(config: XiheConfig) -> Family:
@@ -69,6 +71,8 @@ def shared_width(config: XiheConfig) -> int:
 
 def to_hf_config(shell: str, config: XiheConfig, context: int, dtype: str) -> dict[str, Any]:
     """Servers take `context` as their default."""
+    if config.yarn:  # some take the factor from the ratio of the two lengths
+        context = round(config.yarn["factor"] * config.yarn["original_max_position_embeddings"])
     theirs = {name: getattr(config, name) for name in _SAME_NAME}
     theirs |= {"max_position_embeddings": context, "torch_dtype": dtype}
     if shell == "xihe":
@@ -112,15 +116,21 @@ def from_hf_config(theirs: dict[str, Any]) -> XiheConfig:
     rope = {name: theirs[name] for name in ("rope_theta", "partial_rotary_factor") if theirs.get(name)}
     rope |= theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
     rope["rope_type"] = kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise ValueError(f"its RoPE type is {kind}, and model.py has only default and llama3")
+    if kind not in _ROPE_KEYS:
+        raise ValueError(f"its RoPE type is {kind}, and model.py has only {', '.join(_ROPE_KEYS)}")
+    if missing := [name for name in _ROPE_KEYS[kind] if not rope.get(name)]:
+        raise ValueError(f"its RoPE scaling has no {missing[0]}")
+    if other := [name for name, value in _PLAIN_YARN.items() if rope.get(name) not in (value, None)]:
+        raise ValueError(f"its YaRN has its own {other[0]}, and model.py computes only the default")
+    if rope.get("factor", 1) < 1:
+        raise ValueError("its RoPE scaling has a factor below 1")
     if rope.get("partial_rotary_factor", 1) != 1:
         raise ValueError("its RoPE turns only a part of each head (partial_rotary_factor)")
     ours = {name: theirs[name] for name in _SAME_NAME if theirs.get(name) is not None} | family.implies
     ours |= {name: theirs[their_name] for name, their_name in family.renames.items()}
     if "use_moe" in ours:
         ours["num_shared_experts"] = theirs["shared_expert_intermediate_size"] // ours["intermediate_size"]
-    scaling = {name: rope[name] for name in _LLAMA_3_ROPE} if kind == "llama3" else None
+    scaling = {name: rope[name] for name in _ROPE_KEYS[kind]} or None
     return XiheConfig(**ours, rope_theta=float(rope["rope_theta"]), rope_scaling=scaling)
 
 

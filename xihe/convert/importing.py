@@ -98,8 +98,8 @@ def read_model(source: Source, adapter: Source | None = None, chat: bool | None 
     dtypes = {weight.dtype for weight in weights.values()}
     theirs: Any = reload(source.folder, stored=dtypes.pop() if len(dtypes) == 1 and not adapter else torch.float32)
     ids = probe(tokenizer, context)
-    description = Description(config, tokenizer, RoleFacts(is_chat, context, config.rope_theta, source.describe()))
-    imported = Imported(description, weights, compare_logits(theirs, native, ids))
+    facts = RoleFacts(is_chat, context, config.rope_theta, source.describe(), config.yarn)
+    imported = Imported(Description(config, tokenizer, facts), weights, compare_logits(theirs, native, ids))
     if adapter:
         from peft import PeftModel
 

@@ -30,6 +30,7 @@ class EvalOptions(AnswerFormat, GreedyByDefault, ReadOptions, RoleOptions):
     max_seq_len: int | None = option(
         None, "tokens per sample (default: the shortest trained length; 1024 for pairs)", at_least=1, at_most=32768
     )
+    by_position: bool = option(False, "also give the loss of documents for each stretch of the context")
     choice_style: Literal["auto", "text", "letter"] = option(
         "auto", "score each option's own text, or list them and score A-D; auto is letter for MMLU's layout alone"
     )

@@ -1,15 +1,34 @@
 """Documents, chats and preference pairs: the data that the stages train on, as dataset.py loads it."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from xihe.data.batch import in_batches
+from xihe.data.batch import Batch, in_batches
 from xihe.dataset import Dataset, Pairs
 from xihe.evaluation.task import COUNTS, Entry, Scores, Task, chance_scores, loss_scores
-from xihe.model import XiheForCausalLM
+from xihe.model import Packing, XiheForCausalLM
 from xihe.objectives.dpo import num_correct, pair_log_probs
-from xihe.training.objective import evaluate, next_token_loss
+from xihe.training.objective import Loss, Metric, evaluate, next_token_loss, token_losses
+
+FIRST_STRETCH = 128  # tokens. Each further one ends at twice the position
+
+
+class LossByPosition:
+    """All stretches are of the same samples: those that reach the last. Short documents may be easier or harder."""
+
+    def __init__(self, longest: int) -> None:
+        ends = [FIRST_STRETCH << doublings for doublings in range(16) if FIRST_STRETCH << doublings < longest]
+        self.edges = [0, *ends, int(longest)]
+
+    def __call__(self, model: XiheForCausalLM, batch: Batch) -> Loss:
+        losses, packing = token_losses(model, batch)[0], Packing(batch.lengths, batch.targets.device)
+        is_long = packing.sizes[packing.sample] > self.edges[-2]
+        positions = torch.where(is_long, packing.positions, -1)[batch.target_at]
+        stretches = {f"{a + 1}-{b}": losses[(a <= positions) & (positions < b)] for a, b in pairwise(self.edges)}
+        return Loss(losses.sum(), len(losses), None, {key: Metric(x.sum(), len(x)) for key, x in stretches.items()})
 
 
 class Records(Task):
@@ -28,8 +47,11 @@ class Records(Task):
         self.size = sum(int(sizes[tokens[is_target]].sum()) for tokens, is_target in samples)
 
     def score(self, model: XiheForCausalLM, chat: bool) -> Scores:
-        loss = evaluate(model, self.data, next_token_loss, self.entry.batch_size)["loss"]
-        return loss_scores(loss, self.tokens, self.size)
+        by_position = self.entry.options.by_position and self.data.kind == "text"
+        objective = LossByPosition(self.data.samples["length"].max()) if by_position else next_token_loss
+        means = evaluate(model, self.data, objective, self.entry.batch_size)
+        scores = loss_scores(means.pop("loss"), self.tokens, self.size)
+        return scores | ({"loss_by_position": means} if by_position else {})
 
 
 def preference_scores(log_probs: Tensor, lengths: Tensor, reference: Tensor | None) -> dict[str, float]:

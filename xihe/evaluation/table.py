@@ -91,6 +91,13 @@ def _field_lines(results: list[Scores]) -> list[tuple[str, list[Cell]]]:
     ]
 
 
+def _position_lines(results: list[Scores]) -> list[tuple[str, list[Cell]]]:
+    return [
+        (f"loss at {stretch}", [Cell(f"{scores['loss_by_position'][stretch]:.4f}") for scores in results])
+        for stretch in results[0].get("loss_by_position", {})
+    ]
+
+
 def _short(text: str) -> str:
     text = " ".join(text.split())
     return text if len(text) <= 50 else f"{text[:47]}..."
@@ -121,7 +128,7 @@ def blocks(comparison: Comparison) -> list[Block]:
         results, kind = [column.scores[number] for column in comparison.columns], task.counts["kind"]
         beside_accuracy = ("perplexity", "bits_per_byte") if "accuracy" in results[0] else ()  # left to the JSON
         lines = [_line(key, kind, results) for key in _MEASURES if key in results[0] and key not in beside_accuracy]
-        lines += _field_lines(results)
+        lines += _position_lines(results) + _field_lines(results)
         lines.append(("in training data", [_overlap(scores, task.counts["rows"]) for scores in results]))
         found.append(Block(name, _note(task, results[0]), lines))
     return found

@@ -57,7 +57,8 @@ class Teacher:
     def of(cls, saved: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Teacher":
         fingerprint = Fingerprint()
         model = saved.load(dtype=dtype, fingerprint=fingerprint).to(device)
-        return cls(model, saved.label, str(fingerprint), saved.tokenizer(), model.config.max_position_embeddings)
+        context = max(model.config.max_position_embeddings, saved.facts().max_seq_len)
+        return cls(model, saved.label, str(fingerprint), saved.tokenizer(), context)
 
     def shares_tokens_with(self, student: Tokenizer) -> bool:
         """Whether the teacher can read the student's batches: each id means the same, in a format that it knows."""

@@ -32,6 +32,7 @@ class RoleFacts:
     max_seq_len: int  # the length it was trained at
     rope_theta: float
     source: dict[str, str | None] | None = None  # name, revision and licence of the imported model that it comes from
+    yarn: dict[str, Any] | None = None  # the config's rope_scaling, if its context was extended
 
 
 class Description(NamedTuple):

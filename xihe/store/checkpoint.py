@@ -39,9 +39,14 @@ class _Stored(NamedTuple):
     roles: dict[str, RoleFacts]
 
 
+def _without_yarn(config: XiheConfig) -> XiheConfig:
+    """YaRN belongs to a role, and not to the whole model."""
+    return replace(config, rope_scaling=None) if config.yarn else config
+
+
 def _shape(config: XiheConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     """What all of a model's roles have in common."""
-    return vars(config) | {"dropout": None, "rope_theta": None, "tokenizer": tokenizer.fingerprint}
+    return vars(_without_yarn(config)) | {"dropout": None, "rope_theta": None, "tokenizer": tokenizer.fingerprint}
 
 
 def _for_compute(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,7 +107,8 @@ class Checkpoint(Artifact):
         return roles[role]
 
     def config(self) -> XiheConfig:
-        return replace(self._stored().config, rope_theta=self.facts().rope_theta)
+        shape, facts = self._stored().config, self.facts()
+        return replace(shape, rope_theta=facts.rope_theta, rope_scaling=facts.yarn or shape.rope_scaling)
 
     def is_pretrained(self) -> bool:
         """Whether it descends from someone else's model, and not from pretrain.py."""
@@ -213,7 +219,7 @@ class Checkpoint(Artifact):
         if self.config_path.exists() and self.config_path not in drafts.moves:
             shape, chat_format, roles = self._stored()
         else:
-            shape, chat_format, roles = replace(config, dropout=0.0), tokenizer.chat_format, {}
+            shape, chat_format, roles = replace(_without_yarn(config), dropout=0.0), tokenizer.chat_format, {}
         described = {role: vars(known) for role, known in (roles | {self.role: facts}).items()}
         rest = {"roles": described, "chat_format": chat_format and vars(chat_format)}
         write_text(drafts.of(self.tokenizer_path), tokenizer.definition)

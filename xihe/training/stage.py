@@ -58,7 +58,7 @@ class Stage:
             log(f"The samples are short, so the model's context is {length:,} tokens, not {allowed:,}.")
         if before.chat and not chats:
             log(f"{self.target.label} stays a chat model. Documents wear its answers down: full_sft.py restores them.")
-        return RoleFacts(chats or before.chat, length, model.config.rope_theta, before.source)
+        return RoleFacts(chats or before.chat, length, model.config.rope_theta, before.source, model.config.yarn)
 
     def saver(self, model: XiheForCausalLM, source: UpdateSource) -> Saver:
         start, description = self.start, Description(model.config, self.tokenizer, self._facts(model, source))
