@@ -55,7 +55,7 @@ def main(options: Options) -> RunResult:
         model, tokenizer, is_chat, dtype, options.max_new_tokens, options.temperature, options.num_generations
     )
     source = GroupUpdates(reward, options.beta > 0, policy, *data, options, stage.target)
-    stage = replace(stage, inputs={"reward": reward.fingerprint}, best=BestMetric("reward", greater_is_better=True))
+    stage = replace(stage, best=BestMetric("reward", greater_is_better=True))
     return fit(model, source, GRPO(options.temperature, options.beta, reference), options, stage, dtype)
 
 

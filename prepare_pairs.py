@@ -66,7 +66,8 @@ def main(options: Options) -> Path:
     )
     prompts = {key: prompt for key, prompt in zip(keys, encoded, strict=True) if prompt}
     decoding = Decoding(max_new_tokens=options.max_new_tokens, temperature=options.temperature, top_p=1)
-    settings = fingerprint(vars(decoding), options.num_generations, options.seed, reward.fingerprint, reward.weights)
+    settings = fingerprint(vars(decoding), options.num_generations, options.seed, reward.fingerprint)
+    how = {"settings": settings, "reward": reward.fingerprint}
 
     pairs, notes = Journal.with_notes(options.output_path, {"model": model.name})
     with pairs.lock():
@@ -74,6 +75,8 @@ def main(options: Options) -> Path:
         noted = [
             note for note in notes.read_notes(pairs) if note["outcome"] == "paired" or note["settings"] == settings
         ]
+        if any(note["reward"] != reward.fingerprint for note in noted):
+            raise UserError(f"{pairs.path} holds pairs that were ranked by another reward. Name a new file")
         outcomes = {note["question"]: note["outcome"] for note in noted}
         outcomes |= {key_of(parse_chat(row | {"messages": row["prompt"]})): "paired" for row in pairs.read()}
         batch = RunningBatch(model.module, model.tokenizer.stop_ids)
@@ -87,7 +90,7 @@ def main(options: Options) -> Path:
                 outcomes[key], sides = best_and_worst([pair for pair in zip(earned, texts, strict=True) if pair[1]])
                 rows += [distinct[key].chat.as_row("prompt") | sides] if sides else []
             pairs.append(*rows)
-            notes.append(*({"question": key, "outcome": outcomes[key], "settings": settings} for key in some))
+            notes.append(*({"question": key, "outcome": outcomes[key], **how} for key in some))
 
     counts = Counter(outcomes[key] for key in prompts)
     others = ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in ("all right", "all wrong", "cut off"))

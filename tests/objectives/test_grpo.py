@@ -207,18 +207,49 @@ def test_a_run_whose_groups_all_tie_stops_and_says_why(settings, rewards, worth,
     assert not Checkpoint(settings["save_dir"], "Random", "GRPO").weights_path.exists()
 
 
-def test_a_run_that_has_learned_its_task_ends_early_with_its_weights_saved(settings, monkeypatch, capsys, rewards):
+@pytest.mark.parametrize("most", [1, 0.1])
+def test_a_run_that_has_learned_its_task_ends_early_and_is_saved(settings, monkeypatch, capsys, rewards, most):
     monkeypatch.setattr(grpo, "FEWEST_GROUPS", 1)
     monkeypatch.setattr(grpo, "PATIENCE", 3)
-    rewards.write_text("def empty(completions, **_): return [float(not text) for text in completions]")
+    rewards.write_text(f"def empty(completions, **_): return [{most} * (not text) for text in completions]")
     result = xihe.grpo(**settings | {"reward": f"{rewards}:empty", "max_steps": 200, "learning_rate": 1e-2})
-    assert result.steps < 100 and record(result.target)["status"] == "finished" and result.metrics["val_reward"] > 0.9
+    assert result.steps < 100 and record(result.target)["status"] == "finished"
+    assert result.metrics["val_reward"] > 0.9 * most
     assert "too easy" in capsys.readouterr().err and not result.target.resume_path.exists()
 
 
 def test_what_a_reward_logs_is_averaged_into_the_runs_metrics(settings, rewards):
     metrics = xihe.grpo(**settings | {"reward": f"{rewards}:logs", "max_steps": 2, "batch_size": 2}).metrics
     assert (metrics["reward/answers"], metrics["val_reward/answers"]) == (2 * 4 / 2, 3 * 4 / 2)
+
+
+def test_a_run_too_short_to_be_stopped_says_that_its_groups_tied(settings, rewards, capsys):
+    xihe.grpo(**settings | {"reward": f"{rewards}:always", "max_steps": 2, "temperature": 50})
+    assert "little to learn from: in 100% of the groups of the last 2 update(s)" in capsys.readouterr().err
+
+
+def test_a_run_resumes_once_its_reward_is_mended(settings, rewards, capsys):
+    source = "def short(completions, trainer_state):\n    return [-len(text) / (%s) for text in completions]"
+    settings |= {"max_steps": 4, "save_interval": 2}
+    rewards.write_text(source % "trainer_state.global_step < 3")
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        xihe.grpo(**settings)
+    with pytest.raises(UserError, match="--reward_weights: was None"):
+        xihe.grpo(**settings, reward_weights=2)
+    rewards.write_text(source % "1")
+    assert record(xihe.grpo(**settings).target)["resumed_at"] == [2] and "was edited" in capsys.readouterr().err
+
+
+def test_the_context_grows_no_further_than_questions_and_answers_can_reach(settings):
+    assert xihe.grpo(**settings, max_steps=1).target.facts().max_seq_len == 128
+    assert 200 < xihe.grpo(**settings | {"max_new_tokens": 200}, max_steps=1).target.facts().max_seq_len < 220
+
+
+def test_each_line_of_a_text_file_has_itself_as_its_column(settings, rewards, tmp_path):
+    (path := tmp_path / "q.txt").write_text("Why?\nHow so?\n")
+    rewards.write_text("def short(prompts, text): return [float(a == b) for a, b in zip(prompts, text)]")
+    more = {"data_path": path, "val_ratio": 0, "max_new_tokens": 60}
+    assert xihe.grpo(**settings | more).metrics["reward"] == 1
 
 
 def test_a_dry_run_writes_nothing(settings, capsys):
@@ -268,6 +299,8 @@ def test_pairs_from_mistakes_continue_and_train_dpo(settings, tmp_path):
     rows = list(map(json.loads, whole.split("\n")[:-1]))
     assert path.read_text(encoding="utf-8") == whole and len(rows) > 8
     assert all(len(row["chosen"][0]["content"]) <= len(row["rejected"][0]["content"]) for row in rows)
+    with pytest.raises(UserError, match="another reward"):
+        xihe.prepare_pairs(**flags, output_path=path, reward_weights=-1)
     assert xihe.dpo(path, save_dir=settings["save_dir"], max_steps=1).steps == 1
 
 

@@ -13,7 +13,7 @@ def score(tmp_path):
         (tmp_path / "own.py").write_text(source)
         names = reward or (["own.py:f"] if source else [])
         options = RewardOptions(
-            reward=[name.replace("own", str(tmp_path / "own")) for name in names], reward_weights=weights
+            reward=[name.replace("own", str(tmp_path / "own")) for name in names], reward_weights=weights and [weights]
         )
         path = write_rows(tmp_path / "rows.jsonl", rows)
         (questions,) = read_questions([path], ReadOptions(**reading), options.has_own_reward)
@@ -41,7 +41,7 @@ def test_a_function_gets_trls_keywords_with_texts(score):
     source = """
 async def f(prompts, completions, completion_ids, Solution, level, trainer_state, **others):
     assert (prompts, completions, completion_ids) == (["1+1?", "2+2?"], ["2", "5"], [[5], [5]])
-    assert sorted(others) == ["log_extra", "log_metric"]
+    assert sorted(others) == ["log_extra", "log_metric", "prompt"]
     assert (Solution, level) == (["2", "4"], [1.5, None])
     return [text == right for text, right in zip(completions, Solution)]
 """

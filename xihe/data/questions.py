@@ -46,6 +46,8 @@ def _parse(path: Path, by_fields: Any, keep_columns: bool, row: Any) -> list[Que
     read, by_line = read_prompt(by_fields(row) if by_fields else row), format_of(path) == "text"
     if isinstance(read, Document) and (not by_line or is_prose(read.text)):
         raise UserError(f"{path} holds documents, not questions. Name a column of questions with --question_fields")
+    if isinstance(read, Document) and keep_columns:  # the row is the whole file
+        return [Question(chat, (), {"text": chat.turns[-1].content}, False) for chat, *_ in as_prompts(read, by_line)]
     return [
         Question(chat, (answer_text("", answer.content, answer.calls), *others) if answer else (), columns, is_messages)
         for chat, answer, others in as_prompts(read, by_line)

@@ -21,7 +21,7 @@ from xihe.data.tokenizer import Tokenizer
 from xihe.inference.batch import Reply
 from xihe.objectives.rollouts import Prompt, Rollout, Rollouts
 from xihe.scoring.rewards import Answer, Reward
-from xihe.training.objective import Loss, Metric, Objective, token_losses
+from xihe.training.objective import Loss, Metric, Objective, StepStats, token_losses
 from xihe.training.updates import Update
 
 PATIENCE, NEARLY_ALL = 12, 0.95  # a run ends when this share of the groups has tied, over so many updates
@@ -109,21 +109,34 @@ class GroupUpdates(Rollouts):
         return AdvantageBatch.pack([rollout.sample() for rollout in rollouts], advantages=per_token)
 
     def updates(self, first_step: int) -> Iterator[Update]:
-        for update in super().updates(first_step):
-            means = update.stats.means()
-            patience = max(PATIENCE, FEWEST_GROUPS // self.plan.global_batch_size)
-            earlier = [one for one in self.state.get("recent", []) if one["step"] < update.step]
-            recent = self.state["recent"] = [*earlier, means | {"step": update.step}][-patience:]
-            self.state["lowest"] = min(self.state.get("lowest", means["reward"]), means["reward"])
-            tied, cut_off, reward = (np.mean([one[key] for one in recent]) for key in ("tied", "cut_off", "reward"))
-            if len(recent) == patience and tied >= NEARLY_ALL and update.step < self.plan.steps:
-                problem = f"in {tied:.0%} of the groups of the last {patience} updates, all answers had the same reward"
-                cause = self._why_they_tie(float(cut_off), float(reward))
-                if update.step == patience and tied == 1:
-                    raise UserError(f"there is nothing to learn from: {problem}. {cause}")
-                log(f"Stopping after update {update.step}: {problem}. {cause}")
-                self.plan.end_at(update.step)
-            yield update
+        if self.state.get("reward", self.reward.fingerprint) != self.reward.fingerprint:  # to mend a crash, perhaps
+            log("The reward's file was edited since this run began, so earlier and later rewards may not compare.")
+        self.state["reward"] = self.reward.fingerprint
+        return super().updates(first_step)
+
+    def update_of(self, rollouts: list[Rollout], stats: StepStats) -> Update:
+        update = super().update_of(rollouts, stats)
+        earned = [*self.state.get("range", []), *(rollout.reward or 0.0 for rollout in rollouts)]
+        self.state["range"] = [min(earned), max(earned)]
+        self._watch_for_ties(update.step, stats.means())
+        return update
+
+    def _watch_for_ties(self, step: int, means: dict[str, float]) -> None:
+        patience = max(PATIENCE, FEWEST_GROUPS // self.plan.global_batch_size)
+        earlier = [one for one in self.state.get("recent", []) if one["step"] < step]
+        recent = self.state["recent"] = [*earlier, means | {"step": step}][-patience:]
+        tied, cut_off, reward = (float(np.mean([one[key] for one in recent])) for key in ("tied", "cut_off", "reward"))
+        if tied < NEARLY_ALL:
+            return
+        problem = f"in {tied:.0%} of the groups of the last {len(recent)} update(s), all answers had the same reward"
+        cause = self._why_they_tie(cut_off, reward)
+        if step == self.plan.steps:
+            log(f"There was little to learn from: {problem}. {cause}")
+        elif step == patience and tied == 1:
+            raise UserError(f"there is nothing to learn from: {problem}. {cause}")
+        elif len(recent) == patience:
+            log(f"Stopping after update {step}: {problem}. {cause}")
+            self.plan.end_at(step)
 
     def _why_they_tie(self, cut_off: float, reward: float) -> str:
         if cut_off > 0.5:
@@ -131,7 +144,8 @@ class GroupUpdates(Rollouts):
                 f"{cut_off:.0%} of the answers were cut off at {self.policy.max_new_tokens} tokens, and earned nothing."
                 + advice(" Raise --max_new_tokens, or first teach short answers with full_sft.py.")
             )
-        if reward > max(0.1, self.state["lowest"] - 1e-9):
+        lowest, highest = self.state["range"]  # of any answer so far
+        if reward > ((lowest + highest) / 2 if highest > lowest else 0):
             return f"They earn {reward:.2f}, so the task is too easy for the model as it is. Give it harder questions."
         return f"They earn {reward:.2f}, so the task is too hard, or the reward does not tell answers apart." + advice(
             " Read samples.jsonl in the run's folder. Try easier questions, a higher --num_generations, or SFT first."

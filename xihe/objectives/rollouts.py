@@ -161,11 +161,12 @@ class Rollouts(UpdateSource):
         self._base, self._step = object(), 0
 
     def _summary(self, prompts: list[Prompt]) -> dict[str, Any]:
-        """`tokens` is the most that there can be."""
-        tokens = self.policy.group_size * sum(len(prompt.tokens) + self.policy.max_new_tokens for prompt in prompts)
+        """`tokens` and `longest` are the most that there can be."""
+        lengths = [len(prompt.tokens) + self.policy.max_new_tokens for prompt in prompts]
+        sizes = {"tokens": self.policy.group_size * sum(lengths), "longest": max(lengths, default=0)}
         contents = [(tokens, question.references, question.columns) for question, tokens in prompts]
         kind = "chat" if self.policy.is_chat else "text"
-        return {"kind": kind, "samples": len(prompts), "tokens": tokens, "fingerprint": fingerprint(contents)}
+        return {"kind": kind, "samples": len(prompts), **sizes, "fingerprint": fingerprint(contents)}
 
     def judge(self, prompts: list[Prompt], groups: list[list[Rollout]], step: int) -> dict[str, Metric]:
         """Fill in what the objective needs of each rollout, and return the sums of any metrics."""
@@ -180,7 +181,7 @@ class Rollouts(UpdateSource):
         self._step = first_step - 1
         while self._step < self.plan.steps:  # which a stage may lower, to end the run early
             self._step += 1
-            yield self._update(*self.roll_out("train"))
+            yield self.update_of(*self.roll_out("train"))
 
     def validate(self, model: nn.Module, objective: Objective) -> dict[str, float]:
         rollouts, stats = self.roll_out("validation")
@@ -212,7 +213,7 @@ class Rollouts(UpdateSource):
         of_judges = sum((StepStats(metrics) for _, metrics in shares), StepStats())
         return rollouts, of_judges + StepStats(of_answers, seconds=time.perf_counter() - began)
 
-    def _update(self, rollouts: list[Rollout], stats: StepStats) -> Update:
+    def update_of(self, rollouts: list[Rollout], stats: StepStats) -> Update:
         """Answers that are not trained on add nothing to the loss, but count in its mean."""
         trained, skipped = ([one for one in rollouts if one.is_trained == wanted] for wanted in (True, False))
         loss = Metric(0.0, sum(len(one.reply.tokens) for one in skipped))

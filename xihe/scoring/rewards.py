@@ -18,7 +18,7 @@ import numpy as np
 
 from xihe.base.console import log
 from xihe.base.errors import UserError
-from xihe.base.files import file_fingerprint
+from xihe.base.files import file_fingerprint, fingerprint
 from xihe.base.flags import Flags, option
 from xihe.data.questions import Question
 from xihe.scoring.references import suited_scorers
@@ -37,16 +37,20 @@ class Answer(NamedTuple):
 Score = Callable[[Sequence[Answer], dict[str, Any]], list[float | None]]
 
 
+def _words(typed: list[str] | None) -> list[str]:
+    return [word.strip() for one in typed or [] for word in one.split(",") if word.strip()]
+
+
 @dataclass(kw_only=True)
 class RewardOptions(Flags):
     reward: list[str] | None = option(
         None, "exact, f1, number, json or FILE.py:function; several add up (default: the one that suits the references)"
     )
-    reward_weights: str | None = option(None, "one for each --reward, such as 1,0.2")
+    reward_weights: list[str] | None = option(None, "one for each --reward, such as 1,0.2")
 
     @property
     def reward_names(self) -> list[str]:
-        return [name.strip() for typed in self.reward or [] for name in typed.split(",") if name.strip()]
+        return _words(self.reward)
 
     @property
     def has_own_reward(self) -> bool:
@@ -58,16 +62,17 @@ class Reward:
 
     def __init__(self, options: RewardOptions, questions: Sequence[Question]) -> None:
         self.names = options.reward_names or [_suited_to(questions)]
+        typed = _words(options.reward_weights)
         try:
-            self.weights = [float(one) for one in (options.reward_weights or "1," * len(self.names)).split(",") if one]
+            self.weights = list(map(float, typed)) or [1.0] * len(self.names)
         except ValueError:
             self.weights = []
         if len(self.weights) != len(self.names) or not all(map(math.isfinite, self.weights)):
-            raise UserError(f"--reward_weights needs {len(self.names)} number(s), not {options.reward_weights!r}")
+            raise UserError(f"--reward_weights needs {len(self.names)} number(s), not {','.join(typed)!r}")
         columns = list(dict.fromkeys(key for question in questions for key in question.columns))
         self._scores = [_built_in(name, questions) if name in BUILT_IN else _own(name, columns) for name in self.names]
         files = [Path(name.rpartition(":")[0]) for name in self.names if name not in BUILT_IN]
-        self.fingerprint = ", ".join([*self.names, *map(file_fingerprint, files)])
+        self.fingerprint = fingerprint(self.names, self.weights, *map(file_fingerprint, files))
         self.logged: dict[str, list[float]] = {}  # what the functions gave to `log_metric` during the last call
 
     def __call__(self, answers: Sequence[Answer], step: int = 0, steps: int = 0) -> np.ndarray:
@@ -88,7 +93,8 @@ class Reward:
 def _suited_to(questions: Sequence[Question]) -> str:
     if not (references := [question.references[0] for question in questions if question.references]):
         raise UserError(
-            "the questions have no reference answers. Name a function that scores an answer: --reward FILE.py:NAME"
+            "the questions have no reference answers. If a column has them, give --question_fields and --answer_field. "
+            "Or name a function that scores an answer: --reward FILE.py:NAME"
         )
     scorer = suited_scorers(references)[1] or "f1"
     name = next(name for name in BUILT_IN if BUILT_IN[name] == scorer)
@@ -134,7 +140,7 @@ def _call_as_trl(
     """Where the data has lists of messages, so have `prompts` and `completions`. Otherwise they are texts."""
     chats = [[turn.as_message() for turn in one.question.chat.turns] for one in answers]
     keywords: dict[str, Any] = {key: [one.question.columns.get(key) for one in answers] for key in columns}
-    keywords = {key: values for key, values in keywords.items() if key not in ("prompt", "completion")} | {
+    keywords |= {
         "prompts": [
             chat if one.question.is_messages else chat[-1]["content"] for one, chat in zip(answers, chats, strict=True)
         ],

@@ -32,7 +32,7 @@ def _longest_sample(source: UpdateSource) -> int:
     """The most tokens in a sample that the run draws, with its last target."""
     plan = source.plan
     if not isinstance(source, DatasetUpdates):  # its samples do not exist yet
-        return plan.options.max_seq_len
+        return source.summary["train"]["longest"]
     sides = [source.train.chosen, source.train.rejected] if isinstance(source.train, Pairs) else [source.train]
     steps = range(1, plan.steps + 1)
     drawn = slice(None) if plan.epochs >= 1 else np.concatenate([plan.samples_of(step) for step in steps])
