@@ -20,7 +20,6 @@ from xihe.training.stage import find_start
 @dataclass(kw_only=True)
 class Options(PeerFlags, grpo.Options):
     answers_per_pass: int = option(8, "in training; all of an update's are generated together")
-    cache: str | None = option(None, "transformers' name for the kind of KV cache")
 
 
 class Trainer(GRPOTrainer):
@@ -50,7 +49,6 @@ def main(options: Options) -> None:
         num_generations=options.num_generations,
         max_completion_length=options.max_new_tokens,
         gradient_checkpointing=False,
-        cache_implementation=options.cache,
     )
     train(Trainer(model, runpy.run_path(file)[name], args, rows, processing_class=tokenizer))
 
