@@ -31,14 +31,16 @@ class Options(RewardOptions, LoRA, FinetuneOptions):
     temperature: float = option(1.0, "of the answers", above=0)
     beta: float = option(0.0, "weight of the KL from the starting model; above 0, a copy of it is kept", at_least=0)
     batch_size: int = option(8, "questions per batch, on each rank", at_least=1)
-    learning_rate: float = option(None, "peak learning rate (default: 3e-4 for a LoRA, 1e-5 for all weights)", above=0)
+    learning_rate: float = option_by_origin(3e-5, 1e-5, "peak learning rate; a LoRA's default is 3e-4", above=0)
     save_interval: int = option(25, "batches between saves", at_least=1)
     log_interval: int = option(5, "batches between log lines", at_least=1)
 
 
 def main(options: Options) -> RunResult:
+    given_rate = options.learning_rate
     start, options = find_start(options, options.save_as)
-    options = replace(options, learning_rate=options.learning_rate or (3e-4 if options.lora else 1e-5))
+    if options.lora:
+        options = replace(options, learning_rate=given_rate or 3e-4)
     tokenizer, is_chat, device = start.tokenizer(), start.facts().chat, choose_device(options.device)
     data = train_and_validation_prompts(options, tokenizer, is_chat, options.max_new_tokens, options.has_own_reward)
     reward = Reward(options, [prompt.question for prompts in data for prompt in prompts])

@@ -13,7 +13,6 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Self
@@ -310,6 +309,7 @@ class XiheForCausalLM(nn.Module):
         self.config = config
         self.gradient_checkpointing = False
         self.cache_dtype: torch.dtype | None = None  # None: that of the hidden states
+        self.lazy_cache = True  # whether a cache takes its memory only as it fills
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -415,18 +415,19 @@ class XiheForCausalLM(nn.Module):
         return (self.lm_head or self.embed_tokens).weight
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return KVCache(self.config, rows, capacity, self.cache_dtype or self.norm.weight.dtype, self.norm.weight.device)
+        config, dtype, device = self.config, self.cache_dtype or self.norm.weight.dtype, self.norm.weight.device
+        shape = (2, config.num_hidden_layers, rows, config.num_key_value_heads, capacity, config.head_dim)
+        return KVCache((lazy_zeros if self.lazy_cache else torch.zeros)(shape, dtype=dtype, device=device))
 
 
 class KVCache:
     """Keys and values for a batch of sequences, allocated once. Each row fills at its own pace."""
 
-    def __init__(self, config: XiheConfig, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        shape = (2, config.num_hidden_layers, rows, config.num_key_value_heads, capacity, config.head_dim)
-        self.both = lazy_zeros(shape, dtype, device)
-        self.keys, self.values = self.both[0], self.both[1]
-        self.capacity = capacity
-        self.filled = [0] * rows
+    def __init__(self, zeros: Tensor) -> None:
+        self.both = zeros
+        self.keys, self.values = zeros[0], zeros[1]  # [layers, B, kv heads, capacity, D] each
+        self.capacity = self.keys.size(3)
+        self.filled = [0] * self.keys.size(1)
 
     def extend(self, lengths: Sequence[int]) -> Packing:
         """Take `lengths[row]` new tokens, possibly none, in each row."""
@@ -720,9 +721,6 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-    if len(pages) <= 2**30:  # large pages waste more, but small ones would take a fifth of a large batch's time
-        with suppress(AttributeError, OSError):  # only Linux has them, and not always
-            pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 

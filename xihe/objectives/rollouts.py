@@ -229,6 +229,7 @@ class Rollouts(UpdateSource):
             precision: Any = str(policy.dtype).removeprefix("torch.")
             self._decoder = self._decoder if is_frozen else None
             self._decoder = for_decoding(policy.model, device, precision, base=self._base if is_frozen else None)
+            self._decoder.lazy_cache = False  # the memory that training has just freed is quicker than fresh pages
             batch = RunningBatch(self._decoder, policy.tokenizer.stop_ids, RecentSequences(0))
             return [
                 list(map(Rollout, group)) for group in sample_groups(batch, prompts, seeds, decoding, policy.group_size)
