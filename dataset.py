@@ -114,6 +114,15 @@ class Dataset:
     def select(self, mask: np.ndarray | slice) -> Self:
         return replace(self, samples=self.samples[mask], file_of=self.file_of[mask])
 
+    def in_pieces(self, length: int) -> Self:
+        """Documents' samples, cut again as `cut_document` cuts. A piece keeps its sample's hashes."""
+        counts = -(-self.samples["length"] // length)
+        pieces = self.select(np.repeat(np.arange(len(self)), counts))
+        offsets = length * (np.arange(len(pieces)) - np.repeat(counts.cumsum() - counts, counts))
+        pieces.samples["start"] += offsets
+        pieces.samples["targets"] = pieces.samples["length"] = np.minimum(pieces.samples["length"] - offsets, length)
+        return pieces
+
     @cached_property
     def _fingerprint(self) -> str:
         return fingerprint(digest(self.samples["digest"].tobytes()))

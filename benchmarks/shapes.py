@@ -53,14 +53,6 @@ def store_random_model(config: XiheConfig, folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def training_flops(config: XiheConfig, length: int) -> float:
-    """Training FLOPs per token: the weights' matrix multiplications, and causal attention."""
-    hidden = config.hidden_size
-    mlps = config.num_experts_per_topk + config.num_shared_experts if config.use_moe else 1
-    width = 2 * hidden + 2 * config.num_key_value_heads * config.head_dim + 3 * mlps * config.intermediate_size + length
-    return 6.0 * hidden * (config.num_hidden_layers * width + config.vocab_size)
-
-
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the best of a few large matrix multiplications."""
     scale, rates = 4 if device.type == "cuda" else 1, []

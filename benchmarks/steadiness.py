@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
 from benchmarks.shapes import SHAPES
-from benchmarks.steps import WARM_UP, write_document
+from benchmarks.steps import PLAIN, WARM_UP, write_document
 from benchmarks.turns import in_turns
 
 ONE_THREAD = (
@@ -31,8 +31,8 @@ def busy(setting: Setting, folder: Path) -> list[Figure]:
     flags: dict[str, Any] = SHAPES["1.2M"] | {"data_path": write_document(folder, steps * tokens), "val_ratio": 0}
     flags |= {"batch_size": setting.batch_size, "max_seq_len": setting.max_seq_len, "dtype": "auto"}
     flags |= {"max_steps": steps, "log_interval": turn}
-    commands = {OURS: setting.ours("pretrain", **flags, save_dir=folder / "ours")}
-    commands["one thread"] = ["-c", ONE_THREAD, *setting.ours("pretrain", **flags, save_dir=folder / "one")]
+    commands = {OURS: setting.ours("pretrain", **flags, save_dir=folder / "ours") + PLAIN}
+    commands["one thread"] = ["-c", ONE_THREAD, *setting.ours("pretrain", **flags, save_dir=folder / "one"), *PLAIN]
     if setting.baseline:
         commands["baseline"] = [str(setting.baseline / "pretrain.py"), *setting.flags(**flags, save_dir=folder / "old")]
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:

@@ -6,13 +6,15 @@ from statistics import median
 
 from benchmarks.figures import OURS, Figure
 from benchmarks.setting import Setting
-from benchmarks.shapes import SHAPES, matmul_rate, random_words, training_flops
+from benchmarks.shapes import SHAPES, matmul_rate, random_words
 from benchmarks.turns import in_turns
 from xihe.base.devices import choose_device
 from xihe.base.files import write_jsonl
 from xihe.model import XiheConfig
+from xihe.training.shapes import training_flops
 
 WARM_UP = 3  # turns
+PLAIN = ["--no-length_ramp", "--embedding_init", "random"]  # every update is on full samples, as the peer has them
 FLOOR = "import torch; torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))]); print('step 1', flush=True)"
 
 
@@ -31,7 +33,7 @@ def step(shape: str, setting: Setting, folder: Path) -> list[Figure]:
     flags |= {"batch_size": setting.batch_size, "max_seq_len": setting.max_seq_len, "compile": setting.compile}
     flags |= {"max_steps": steps, "log_interval": turn, "save_interval": steps}
     rate = matmul_rate(device, setting.precision())
-    commands = {OURS: setting.ours("pretrain", **flags, optimizer="adamw")}
+    commands = {OURS: setting.ours("pretrain", **flags, optimizer="adamw") + PLAIN}
     commands["transformers"] = setting.peer("pretrain", **flags)
     runners = in_turns(commands)
     rate = max(rate, matmul_rate(device, setting.precision()))

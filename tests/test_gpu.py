@@ -46,7 +46,8 @@ from xihe.training.loop import train_step
 from xihe.training.objective import next_token_loss
 from xihe.training.optim import Optimizer
 from xihe.training.parallel import ALONE
-from xihe.training.updates import Plan, Update
+from xihe.training.plan import Plan
+from xihe.training.updates import Update
 
 GPU = choose_device("auto")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU.type == "cpu", reason="no GPU")]

@@ -13,6 +13,7 @@ from benchmarks.peers.trainer import PeerFlags, arguments, train
 from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.devices import autocast
+from xihe.base.flags import option
 from xihe.data.tokenizer import Tokenizer
 from xihe.dataset import Dataset, train_and_validation
 from xihe.hf.wrapper import HFModel
@@ -21,7 +22,9 @@ from xihe.training.objective import evaluate, next_token_loss
 
 @dataclass(kw_only=True)
 class Options(PeerFlags, pretrain.Options):
-    pass
+    batch_size: int = option(8, "samples per batch", at_least=1)
+    learning_rate: float = option(1e-3, "peak learning rate", above=0)
+    weight_decay: float = option(0.1, "of all matrices", at_least=0)
 
 
 def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
@@ -33,7 +36,7 @@ def blocks(data: Dataset, length: int) -> list[dict[str, Any]]:
 
 def main(options: Options) -> None:
     tokenizer = Tokenizer.load(options.tokenizer_path)
-    ours = pretrain.new_config(options, tokenizer.vocab_size)
+    ours = options.shapes(tokenizer.vocab_size)[0]
     data, validation = train_and_validation("text", tokenizer, options)
     balance = {"output_router_logits": True, "router_aux_loss_coef": options.aux_loss_alpha} if ours.use_moe else {}
     transformers.set_seed(options.seed)

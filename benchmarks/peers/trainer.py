@@ -30,7 +30,7 @@ def arguments(config: Any, options: TrainOptions, **more: Any) -> Any:
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
     settings = {
         "output_dir": str(options.save_dir / "peer"),
-        "num_train_epochs": options.epochs,
+        "num_train_epochs": options.epochs or 1,
         "max_steps": options.max_steps or -1,
         "per_device_train_batch_size": options.batch_size,
         "learning_rate": options.learning_rate,

@@ -5,9 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 import trl
-from torch.utils.flop_counter import FlopCounterMode
 
 import dpo
 import full_sft
@@ -60,14 +58,6 @@ def test_a_gain_is_above_one_when_xihe_is_better_in_a_time_or_a_rate():
     samples = {OURS: [1.0, 2.0, 90.0], "peer": [6.0]}
     assert (Figure("", "s", samples).gain("peer"), Figure("", "tokens/s", samples).gain("peer")) == (3, 1 / 3)
     assert "| 2.00 s | 1.50 to 46.0 | 3 |" in Figure("", "s", samples).as_rows()
-
-
-def test_the_arithmetic_is_what_torch_counts_less_the_hidden_half_of_attention():
-    model, length = random_model().train(), 32  # one block of the written-out attention, which torch can count
-    with FlopCounterMode(display=False) as counter:
-        model(torch.arange(length)).logits.sum().backward()
-    hidden_half = 6 * TINY["num_hidden_layers"] * TINY["hidden_size"] * length
-    assert shapes.training_flops(model.config, length) == counter.get_total_flops() / length - hidden_half
 
 
 @pytest.mark.parametrize("kind", [{}, MOE], ids=["dense", "moe"])

@@ -1,5 +1,9 @@
-"""The released code wrote v1-lora from FLAGS: resume.pt when stopped in step 2, unbroken.pth when left to run."""
+"""The released code wrote v1-lora from FLAGS and v1-pretrain from PRETRAINING.
 
+Each has the resume.pt of a run that was stopped in step 2, and the unbroken.pth of one that was left to run.
+"""
+
+import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,7 +13,7 @@ import pytest
 import torch
 
 import xihe
-from tests.support import CHATS, write_rows
+from tests.support import CHATS, document_rows, interrupted, write_rows
 from xihe.base.errors import UserError
 from xihe.base.files import file_fingerprint, write_json
 from xihe.store.seen import Seen
@@ -18,6 +22,18 @@ from xihe.store.weights import load_tensors
 STORED = Path(__file__).with_name("v1-lora")
 FLAGS = {"init_from": "Base", "lora_name": "Mine", "lora_rank": 1, "target_modules": "q_proj,down_proj"}
 FLAGS |= {"batch_size": 2, "log_interval": 4, "device": "cpu"}
+PRETRAINING = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+PRETRAINING |= {"epochs": 3, "device": "cpu", "tokenizer_path": STORED.with_name("v1") / "Old-tokenizer.json"}
+
+
+def test_pretraining_resumes_twice_with_the_defaults_that_it_began_with(tmp_path, capsys):
+    data = write_rows(tmp_path / "texts.jsonl", document_rows(24, longest=40))
+    shutil.copytree(stored := STORED.with_name("v1-pretrain"), tmp_path / "runs" / "Xihe-4K-Base")
+    with interrupted(5):
+        xihe.pretrain(data, save_dir=tmp_path, **PRETRAINING)
+    result = xihe.pretrain(data, save_dir=tmp_path, **PRETRAINING)
+    assert re.findall(r"Resuming Xihe-4K-Base after step (\d)", capsys.readouterr().err) == ["2", "5"]
+    torch.testing.assert_close(load_tensors(result.path), load_tensors(stored / "unbroken.pth"), atol=1e-4, rtol=0)
 
 
 def test_an_adapter_run_resumes_under_its_old_flag_and_logs_the_updates_from_before(tmp_path, chats, capsys):

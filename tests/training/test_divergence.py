@@ -11,7 +11,7 @@ from xihe.base import cli
 from xihe.base.errors import UserError
 from xihe.store.find import find_role
 from xihe.training.divergence import Diverged, Divergence
-from xihe.training.updates import Plan
+from xihe.training.plan import Plan
 
 PAIRS = [{"prompt": f"{n}?", "chosen": "好，水" * (1 + n % 5), "rejected": f"no {n}" * (1 + n % 7)} for n in range(24)]
 
@@ -60,7 +60,7 @@ def test_a_late_blow_up_leaves_the_last_good_save_also_in_a_resumed_run(tmp_path
 
 
 def test_a_resumed_run_is_held_to_its_starting_weights_not_to_those_that_it_resumes(tmp_path, documents, monkeypatch):
-    flags = {"max_steps": 12, "learning_rate": 1}
+    flags = {"max_steps": 12, "learning_rate": 1, "embedding_init": "random"}
     with monkeypatch.context() as patch, interrupted(6):
         patch.setattr(Divergence, "check", lambda *_: None)  # as in the released code, which saved such a run
         train(tmp_path, documents, **flags)
@@ -79,7 +79,8 @@ def test_a_spike_must_heal_to_near_the_start(peak, end, stops):
 
 
 def test_a_spike_that_heals_is_a_result(tmp_path, documents):
-    losses = column(train(tmp_path, documents, learning_rate=2e-2, epochs=3), "loss")
+    rough = {"learning_rate": 2e-2, "embedding_lr_scale": 15, "embedding_init": "random"}
+    losses = column(train(tmp_path, documents, epochs=3, weight_decay=0.1, embedding_decay=0, **rough), "loss")
     assert max(losses) > 2 * losses[0] > 4 * losses[-1]
 
 

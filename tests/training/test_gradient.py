@@ -17,7 +17,8 @@ from xihe.training.objective import next_token_loss
 from xihe.training.optim import Optimizer
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks, parallelize, process_group
-from xihe.training.updates import DatasetUpdates, Plan
+from xihe.training.plan import Plan
+from xihe.training.updates import DatasetUpdates
 
 KINDS = {"dense": {}, "moe": MOE}
 ALPHA = 0.5  # large, so that a wrongly weighted balance loss shows

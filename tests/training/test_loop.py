@@ -30,15 +30,17 @@ from xihe.base.errors import UserError
 from xihe.data.batch import Batch
 from xihe.inference.generate import generate
 from xihe.inference.sampling import Decoding
+from xihe.store.artifact import RoleFacts
 from xihe.store.checkpoint import Checkpoint
 from xihe.store.runs import read_metrics
 from xihe.training import loop
 from xihe.training.objective import Metric, next_token_loss
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks
+from xihe.training.plan import Plan
 from xihe.training.run import BestMetric
 from xihe.training.stage import Stage
-from xihe.training.updates import Plan, Update, UpdateSource
+from xihe.training.updates import Update, UpdateSource
 
 
 def test_accumulation_changes_neither_rates_nor_logged_losses(tmp_path, documents):
@@ -167,8 +169,8 @@ def test_later_stages_take_shape_and_tokenizer_from_the_folder(tmp_path, documen
     long = write_rows(tmp_path / "long.jsonl", [{"text": "水 the cat runs。" * 30}])
     cpt.main(cpt.Options(data_path=[long], max_seq_len=64, rope_theta=5e4, dropout=0.1, **common))
     full_sft.main(full_sft.Options(data_path=[chats], init_from="CPT", max_seq_len=48, **common))
-    facts = [tuple(vars(base.as_role(role).facts()).values()) for role in ("Base", "CPT", "Instruct")]
-    assert facts == [(False, 32, 1e6, None), (False, 64, 5e4, None), (True, 64, 5e4, None)]
+    facts = [base.as_role(role).facts() for role in ("Base", "CPT", "Instruct")]
+    assert facts == [RoleFacts(False, 32, 1e6), RoleFacts(False, 64, 5e4), RoleFacts(True, 64, 5e4)]
     config = base.as_role("Instruct").load().config
     assert (config.use_moe, config.rope_theta, config.dropout) == (True, 5e4, 0)
 
@@ -178,7 +180,7 @@ class Rollouts(UpdateSource):
 
     def __init__(self, model, options, rewards):
         self.model, self.rewards, self.plan, self.weights = model, rewards, Plan(8, options, Ranks()), []
-        counts = {"kind": "text", "samples": 8, "tokens": 32, "fingerprint": ""}
+        counts = {"kind": "text", "samples": 8, "tokens": 32, "longest": 5, "fingerprint": ""}
         self.summary = {"train": counts, "validation": counts}
 
     def updates(self, first_step):
@@ -191,6 +193,9 @@ class Rollouts(UpdateSource):
     def validate(self, model, objective):
         step = len(self.weights)
         return {"loss": 1 / step, "reward": self.rewards[step - 1]}
+
+    def trial_updates(self, with_largest):
+        return self.updates(1)
 
     def hashes(self):
         return np.arange(8, dtype="<u8")

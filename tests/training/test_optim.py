@@ -12,7 +12,8 @@ from xihe.training.objective import next_token_loss
 from xihe.training.optim import MUON_SCALE, Muon, Optimizer, orthogonalize
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks
-from xihe.training.updates import Plan, Update
+from xihe.training.plan import Plan
+from xihe.training.updates import Update
 
 
 def optimizer_for(model, dtype=torch.float32, **settings):
@@ -88,6 +89,16 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
         "input_layernorm",
         "post_attention_layernorm",
     }
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_decay_takes_the_same_share_of_embeddings_an_untied_head_and_hidden_matrices(optimizer):
+    model, before = (random_model(tie_word_embeddings=False) for _ in "ab")
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    optimizer_for(model, optimizer=optimizer, weight_decay=3, embedding_decay=3).step(0.01)
+    expected = {name: weight * (0.97 if weight.ndim == 2 else 1) for name, weight in before.state_dict().items()}
+    torch.testing.assert_close(model.state_dict(), expected)
 
 
 def test_a_scaled_gradient_is_unscaled_before_it_is_clipped():

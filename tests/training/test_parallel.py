@@ -42,7 +42,8 @@ from xihe.training.objective import next_token_loss
 from xihe.training.optim import Optimizer
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks, parallelize, process_group
-from xihe.training.updates import Plan, Update
+from xihe.training.plan import Plan
+from xihe.training.updates import Update
 
 # 24 documents, 5 of them held out: an epoch is updates of 12 and 7 samples. So ranks differ in their number of
 # batches, both in the short update and in validation.

@@ -94,12 +94,12 @@ def test_a_stopped_process_run_again_gives_bit_identical_weights(tmp_path, docum
 def test_other_settings_or_data_stop_the_resume_and_name_restart(tmp_path, documents):
     with interrupted(2):
         train(tmp_path, documents)
-    with pytest.raises(UserError, match=r"--learning_rate: was 0.001, is now 0.002\n.*--restart"):
-        train(tmp_path, documents, learning_rate=2e-3)
+    with pytest.raises(UserError, match=r"--learning_rate: was 0.002, is now 0.001\n.*--restart"):
+        train(tmp_path, documents, learning_rate=1e-3)
     with pytest.raises(UserError, match="training data"):
         train(tmp_path, write_rows(tmp_path / "other.jsonl", document_rows(25)))
-    restarted = train(tmp_path, documents, learning_rate=2e-3, restart=True)
-    assert_same_weights(restarted, train(tmp_path / "fresh", documents, learning_rate=2e-3))
+    restarted = train(tmp_path, documents, learning_rate=1e-3, restart=True)
+    assert_same_weights(restarted, train(tmp_path / "fresh", documents, learning_rate=1e-3))
     (earlier,) = (tmp_path / "replaced").iterdir()  # the abandoned run can still be finished where it went
     assert Checkpoint(earlier, "Tiny", "Base").resume_path.exists()
     assert_same_weights(train(earlier, documents), train(tmp_path / "unbroken", documents))

@@ -6,12 +6,14 @@ import platform
 import re
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from xihe.base.clock import start_command
 from xihe.base.console import command_flags, log
 from xihe.base.errors import UserError
 from xihe.base.flags import OptionsT, parse
@@ -64,6 +66,7 @@ def _with_its_extra(package: str) -> str:
 def run(main: Callable[[OptionsT], object], options_type: type[OptionsT]) -> None:
     """Run a script's `main` on the command line's flags, and turn a user's mistake into a short message."""
     _use_utf8()
+    start_command(seconds_ago=time.process_time())  # the imports kept one core busy
     command_flags.update(flag.name for flag in fields(options_type))
     try:
         options = parse(options_type, sys.argv[1:], sys.modules[main.__module__].__doc__)

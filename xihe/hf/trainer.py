@@ -24,9 +24,10 @@ from xihe.store.weights import check_file, load_trained_weights, trained_weights
 from xihe.training.divergence import LOSS, Watch
 from xihe.training.objective import Metric, Objective, StepStats
 from xihe.training.parallel import process_group
+from xihe.training.plan import Plan
 from xihe.training.run import Run, RunResult
 from xihe.training.saver import Saver
-from xihe.training.updates import Plan, UpdateSource
+from xihe.training.updates import UpdateSource
 
 IGNORED = -100
 _METRICS = {

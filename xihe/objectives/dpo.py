@@ -4,6 +4,7 @@ from where the reference model has them.
     reward = beta (log p(answer) - log p_reference(answer))        loss = -log sigmoid(chosen - rejected reward)
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from xihe.training.objective import Loss, Metric, token_losses
 from xihe.training.updates import DatasetUpdates
 
 PAIR_LENGTH = 1024  # the default --max_seq_len for pairs, since real ones are long
+SPARE = 1.25  # times the planned updates, for which pairs are scored: --minutes may lengthen the run
 
 
 def answer_log_probs(model: nn.Module, batch: PairBatch) -> tuple[Tensor, Tensor | None]:
@@ -68,10 +70,15 @@ def pair_log_probs(model: nn.Module, pairs: Pairs, batches: Sequence[Sequence[in
 class PairUpdates(DatasetUpdates[Pairs]):
     """The reference is the model as it starts. Its log-probabilities are kept, instead of a second model."""
 
+    preparation_share = 1 / 3
+
     def prepare(self, model: XiheForCausalLM) -> None:
         """Score in the precision and the batches of the first epoch, so that the first margins are exactly zero."""
         plan, ranks, device = self.plan, self.plan.ranks, device_of(model)
-        steps, size = min(plan.steps, plan.steps_per_epoch), plan.options.batch_size
+        steps = min(plan.most_steps or plan.steps_per_epoch, plan.steps_per_epoch, math.ceil(SPARE * plan.planned))
+        if steps < plan.steps_per_epoch:
+            plan.most_steps = steps
+        size = plan.options.batch_size
         key = fingerprint(
             *(weights_fingerprint(model.state_dict()), vars(model.config), code_fingerprint(type(model), Loss, DPO)),
             *(part["fingerprint"] for part in self.summary.values()),

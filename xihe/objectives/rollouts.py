@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -31,7 +32,8 @@ from xihe.store.seen import question_hashes
 from xihe.training.objective import Metric, Objective, StepStats, mean_metrics
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks
-from xihe.training.updates import Plan, Update, UpdateSource
+from xihe.training.plan import Plan
+from xihe.training.updates import Update, UpdateSource
 
 ANSWERS_AT_ONCE = 64
 TOKENS_PER_BATCH = 2048  # in a forward pass. The gradient does not depend on it
@@ -148,6 +150,8 @@ class Policy:
 class Rollouts(UpdateSource):
     """Each rank answers its share of an update's questions. All then share out the answers, to train on them."""
 
+    forward_share = 2 / 3  # most of the time is generation
+
     def __init__(
         self, policy: Policy, train: list[Prompt], validation: list[Prompt], options: TrainOptions, target: Artifact
     ) -> None:
@@ -156,7 +160,7 @@ class Rollouts(UpdateSource):
         self.policy, self.train, self.validation = policy, train, validation
         self.plan = Plan(len(train), options, Ranks.from_environment())
         self.summary = {"train": self._summary(train), "validation": self._summary(validation)}
-        self._samples = SampleLog(target.run_dir) if self.plan.ranks.rank == 0 and not options.dry_run else None
+        self._samples = SampleLog(target.run_dir) if self.plan.ranks.rank == 0 else None
         self._decoder: XiheForCausalLM | None = None
         self._base, self._step = object(), 0
 
@@ -182,6 +186,12 @@ class Rollouts(UpdateSource):
         while self._step < self.plan.steps:  # which a stage may lower, to end the run early
             self._step += 1
             yield self.update_of(*self.roll_out("train"))
+
+    def trial_updates(self, with_largest: bool) -> Iterator[Update]:
+        trial = copy(self)
+        trial.plan, trial.state, trial._samples = copy(self.plan), {}, None
+        while True:
+            yield from trial.updates(first_step=1)
 
     def validate(self, model: nn.Module, objective: Objective) -> dict[str, float]:
         rollouts, stats = self.roll_out("validation")

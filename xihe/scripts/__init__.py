@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from xihe import ROOT
+from xihe.base.clock import start_command
 from xihe.base.flags import describe, from_keywords
 
 if (ROOT / "pretrain.py").exists():  # a clone
@@ -26,6 +27,7 @@ def as_function(name: str) -> Callable[..., Any]:
     script = import_module(f"xihe.scripts.{name}")
 
     def command(data_path: object = None, /, **flags: object) -> Any:
+        start_command()
         positional = {} if data_path is None else {"data_path": data_path}
         return script.main(from_keywords(script.Options, dict(**positional, **flags)))
 

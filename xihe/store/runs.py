@@ -91,6 +91,7 @@ def read_resume_state(target: Artifact, settings_only: bool = False) -> dict[str
         raise UserError(f"{target.resume_path} was written by a newer Xihe")
     if state["format_version"] == 1:
         _migrate_version_1(state)
+    state["settings"] = {"--minutes": None, "--size": None} | state["settings"]  # flags that it may not have known
     return state
 
 

@@ -2,10 +2,12 @@
 
 import math
 import time
+from itertools import islice
 
 import torch
 from torch.nn.utils import clip_grad_norm_
 
+from xihe.base import clock
 from xihe.base.contention import adapt_to_contention
 from xihe.base.devices import autocast, choose_device, choose_dtype, device_of
 from xihe.base.interrupts import StopRequest
@@ -15,11 +17,13 @@ from xihe.training.objective import Objective, StepStats
 from xihe.training.optim import Optimizer
 from xihe.training.optimizer_state import restore_optimizer, store_optimizer
 from xihe.training.options import TrainOptions
+from xihe.training.pace import Pace, trial_seconds
 from xihe.training.parallel import full_tensor, is_sharded, parallelize, process_group, sync_gradients
+from xihe.training.plan import Plan
 from xihe.training.run import Run, RunResult
 from xihe.training.sizing import dry_run_updates, explain_out_of_memory, print_forecast
 from xihe.training.stage import Stage
-from xihe.training.updates import DatasetUpdates, Plan, Update, UpdateSource
+from xihe.training.updates import DatasetUpdates, Update, UpdateSource
 
 
 def train_step(
@@ -58,6 +62,29 @@ def train_step(
     return update.stats + stats + StepStats(seconds=time.perf_counter() - began)
 
 
+def time_update(
+    model: XiheForCausalLM,
+    source: UpdateSource,
+    objective: Objective,
+    options: TrainOptions,
+    dtype: torch.dtype,
+    allowance: float,
+) -> float:
+    """The seconds of an update, from a trial of about `allowance` seconds that leaves the weights as they are."""
+    device, ranks = choose_device(options.device), source.plan.ranks
+    with process_group(device):
+        optimizer = Optimizer(model.to(device).train().named_parameters(), options, device, dtype)
+        optimizer.hold_still()
+        ends = [clock.command_seconds()]
+        for update in source.trial_updates(with_largest=False):
+            train_step(model, update, objective, optimizer, source.plan, StopRequest())
+            ends.append(clock.command_seconds())
+            if ranks.any(ends[-1] - ends[0] > allowance, device):
+                break
+        steady = ends[len(ends) // 3 :]  # the first updates are slow
+        return max(ranks.gather((steady[-1] - steady[0]) / (len(steady) - 1)))
+
+
 def fit(
     model: XiheForCausalLM,
     source: UpdateSource,
@@ -73,7 +100,13 @@ def fit(
     device, plan = choose_device(options.device), source.plan
     dtype = dtype or choose_dtype(options.dtype, device, model.config.hidden_size)
     model.gradient_checkpointing = options.gradient_checkpointing
-    run, run_dir = Run(source, stage.saver(model, source), stage.best, stage.watch), stage.target.run_dir
+    pace = Pace(source, options.minutes, device) if options.minutes else None
+    if pace and (options.dry_run or not pace.resume(stage.target)):
+        with explain_out_of_memory(options):
+            pace.start(
+                time_update(model, source, objective, options, dtype, trial_seconds(pace.minutes)), bool(stage.start)
+            )
+    run, run_dir = Run(source, stage.saver(model, source), stage.best, stage.watch, pace), stage.target.run_dir
 
     with explain_out_of_memory(options), process_group(device), run.claim(dry_run=options.dry_run):
         model.to(device).train()
@@ -94,7 +127,7 @@ def fit(
 
         if options.dry_run:
             parameters = sum(weight.numel() for weight in model.parameters())
-            few = source.trial_updates(dry_run_updates(parameters, source.total_tokens, plan.steps))
+            few = islice(source.trial_updates(True), dry_run_updates(parameters, source.total_tokens, plan.steps))
             timed = [train_step(model, update, objective, optimizer, plan, StopRequest()) for update in few]
             print_forecast(list(filter(None, timed)), plan.steps, source.total_tokens, device)
             return run.result()
@@ -114,6 +147,7 @@ def fit(
                             run.add_validation(source.validate(model, objective))
                     if run.log_is_due():
                         run.log()
+                    run.keep_pace()
                 stopping = run.should_stop(stop)
                 run.saver.settle(wait=(saving := run.save_is_due()))  # the save before, if it is still being written
                 if saving:

@@ -72,18 +72,17 @@ class Optimizer:
     ) -> None:
         trained = {name: weight for name, weight in named if weight.requires_grad}
         hidden = [weight for name, weight in trained.items() if name.endswith("_proj.weight")]
-        embeddings = [weight for name, weight in trained.items() if name.endswith("embed_tokens.weight")]
-        rest = [
-            weight for name, weight in trained.items() if not name.endswith(("_proj.weight", "embed_tokens.weight"))
-        ]
+        tables = ("embed_tokens.weight", "lm_head.weight")  # a row for each token
+        embeddings = [weight for name, weight in trained.items() if name.endswith(tables)]
+        rest = [weight for name, weight in trained.items() if not name.endswith(("_proj.weight", *tables))]
         muon, rate = options.optimizer == "muon", options.learning_rate
         groups: list[dict[str, Any]] = [
             {"params": [] if muon else hidden, "weight_decay": options.weight_decay},
             {"params": rest},
         ]
         for weight in embeddings:  # they start smaller in a wider model, and so move by less
-            scale = options.embedding_lr_scale * math.sqrt(256 / weight.size(1))
-            groups.append({"params": [weight], "scale": scale if muon else 1.0})
+            scale = options.embedding_lr_scale * math.sqrt(256 / weight.size(1)) if muon else 1.0
+            groups.append({"params": [weight], "scale": scale, "weight_decay": options.embedding_decay / scale})
         self.optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         ]
@@ -92,6 +91,12 @@ class Optimizer:
         self.weights, self.options, self.dtype = list(trained.values()), options, dtype
         # The usual first scale, 2**16, overflows on small batches, and a short run would lose its first updates.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=dtype == torch.float16)
+
+    def hold_still(self) -> None:
+        """For timing: steps do all their work, at a learning rate of zero."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["scale"] = 0.0
 
     def unscale(self) -> None:
         for optimizer in self.optimizers:

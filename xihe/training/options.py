@@ -13,7 +13,7 @@ from xihe.store.checkpoint import Checkpoint
 from xihe.store.find import ModelOptions
 from xihe.training.trackers import TrackerName
 
-_EMBEDDING_HELP = "with muon, the embeddings' multiple of the learning rate at width 256"
+EMBEDDING_HELP = "with muon, the embeddings' multiple of the learning rate at width 256"
 
 
 @dataclass(kw_only=True)
@@ -32,7 +32,7 @@ class RunOptions(SplitOptions):
 
     restart: bool = option(False, "start over instead of resuming an interrupted run")
 
-    epochs: int = option(1, "passes over the data", at_least=1)
+    epochs: int | None = option(None, "passes over the data (default: 1)", at_least=1)
     max_steps: int | None = option(None, "make exactly this many updates, whatever --epochs says", at_least=1)
     batch_size: int = option(8, "samples per batch, on each rank", at_least=1)
     accumulation_steps: int = option(1, "batches per update", at_least=1)
@@ -57,15 +57,20 @@ class RunOptions(SplitOptions):
 
     def resume_settings(self) -> dict[str, Any]:
         """The flags that a resumed run must have unchanged."""
-        return {f"--{name}": value for name, value in asdict(self).items() if name not in self.may_change_on_resume}
+        flags = asdict(self) | {"epochs": self.epochs or 1}
+        return {f"--{name}": value for name, value in flags.items() if name not in self.may_change_on_resume}
 
 
 @dataclass(kw_only=True)
 class TrainOptions(RunOptions, ModelOptions):
+    minutes: float | None = option(
+        None, "make as many updates as fit in this time; --epochs and --max_steps are then limits", above=0, at_most=1e6
+    )
     tokenizer_path: Path | None = option(None, "a tokenizer.json or its folder (default: built in, or the model's own)")
     optimizer: Literal["muon", "adamw"] = option("muon", "muon is for hidden matrices; AdamW trains the rest")
-    embedding_lr_scale: float = option(15.0, _EMBEDDING_HELP, above=0)
-    weight_decay: float = option(0.1, "on hidden matrices only", at_least=0)
+    embedding_lr_scale: float = option(15.0, EMBEDDING_HELP, above=0)
+    weight_decay: float = option(0.1, "of hidden matrices", at_least=0)
+    embedding_decay: float = option(0.0, "the same for the embeddings, and an untied head", at_least=0)
     aux_loss_alpha: float = option(0.01, "weight of the MoE balance loss", at_least=0)
     dropout: float = option(0.0, "on each block's two outputs", at_least=0, below=1)
     rope_theta: float | None = option(None, "RoPE base (default: 1e6, or the starting role's)", above=1)
@@ -87,7 +92,7 @@ class FinetuneOptions(TrainOptions):
 
     init_from: str = option("", "role to start from (default: Base, or else the imported weights)")
     optimizer: Literal["muon", "adamw"] = option_by_origin("muon", "adamw", "muon is for hidden matrices")
-    embedding_lr_scale: float = option_by_origin(15.0, 1.0, _EMBEDDING_HELP, above=0)
+    embedding_lr_scale: float = option_by_origin(15.0, 1.0, EMBEDDING_HELP, above=0)
 
     def with_defaults_for(self, start: Checkpoint) -> Self:
         """A learning rate that suits a small new model would wreck a well-trained one."""

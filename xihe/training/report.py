@@ -22,8 +22,8 @@ from xihe.base.devices import peak_memory
 from xihe.base.files import atomic_write, write_jsonl
 from xihe.store.artifact import Artifact
 from xihe.store.runs import leading_metric, read_metrics, read_record, with_initial_loss, write_record
+from xihe.training.plan import Plan
 from xihe.training.trackers import TRACKERS
-from xihe.training.updates import Plan
 
 
 def _commit() -> str | None:
@@ -76,7 +76,6 @@ class Report:
             | {package: version(package) for package in ("torch", "tokenizers", "numpy")},
             "commit": _commit(),
             "ranks": plan.ranks.size,
-            "steps": plan.steps,
             **facts,
         }
         name = plan.options.report_to
@@ -150,7 +149,7 @@ class Report:
         spent = {"wall_seconds": time.perf_counter() - self.began, "peak_memory_bytes": peak_memory(self.device)}
         progress = {f"best_{self.best}" if key == "best_score" else key: x for key, x in vars(self.progress).items()}
         with self._expendable("run.json"):
-            write_record(self.run_dir, {"status": status, **progress, **spent, **self.facts})
+            write_record(self.run_dir, {"status": status, "steps": self.plan.steps, **progress, **spent, **self.facts})
 
     def _plot(self) -> None:
         if self.rows:

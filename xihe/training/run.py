@@ -20,6 +20,7 @@ from xihe.store.artifact import Artifact
 from xihe.store.weights import trained_weights
 from xihe.training.divergence import LOSS, PROBE_SAMPLES, Diverged, Divergence, Watch
 from xihe.training.objective import Metric, Objective, StepStats, evaluate
+from xihe.training.pace import Pace
 from xihe.training.parallel import full_tensor
 from xihe.training.report import Progress, Report
 from xihe.training.saver import Saver
@@ -56,8 +57,15 @@ def saves_in_background(device: str) -> bool:
 class Run:
     """Every rank has one, and all take the same decisions. Only the first reports and writes."""
 
-    def __init__(self, source: UpdateSource, saver: Saver, best: BestMetric = LOWEST_LOSS, watch: Watch = LOSS) -> None:
-        self.source, self.saver, self.best = source, saver, best
+    def __init__(
+        self,
+        source: UpdateSource,
+        saver: Saver,
+        best: BestMetric = LOWEST_LOSS,
+        watch: Watch = LOSS,
+        pace: Pace | None = None,
+    ) -> None:
+        self.source, self.saver, self.best, self.pace = source, saver, best, pace
         self.watch, self.divergence = watch, Divergence(lambda: 0.0, 0.0)  # stops nothing, until `watch_for_divergence`
         self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
         self.progress = Progress()
@@ -149,6 +157,8 @@ class Run:
     def watch_for_divergence(self, model: nn.Module, objective: Objective, dtype: torch.dtype, start: float) -> None:
         """`start` is what `probe` gave before any weights were resumed."""
         self.divergence = Divergence(lambda: self.probe(model, objective, dtype), start, self.watch is LOSS)
+        if self.pace:  # the updates begin here
+            self.pace.lap()
 
     def _blew_up(self, error: Exception) -> UserError:
         rate, overflowed = self.options.learning_rate, isinstance(error, FloatingPointError)
@@ -165,8 +175,16 @@ class Run:
         self.progress.seconds += stats.seconds
         self.unlogged, self.validation = self.unlogged + stats, {}
         self.divergence.add(self.watch(stats.means()))
+        if self.pace:
+            self.pace.add_update()
         if self.report:
+            self.report.bar.total = self.plan.steps
             self.report.bar.update()
+
+    def keep_pace(self) -> None:
+        """Every rank must call this."""
+        if self.pace and not self.is_finished:
+            self.pace.keep(self.step)
 
     @property
     def has_validation(self) -> bool:
@@ -181,12 +199,13 @@ class Run:
             self.report.add_start({f"val_{name}": value for name, value in metrics.items()})
 
     def validation_is_due(self) -> bool:
-        samples = self.source.summary["validation"]["samples"]
-        return self.has_validation and self.plan.validation_is_due(self.step, samples)
+        return self.plan.validation_is_due(self.step, self.source.summary["validation"]["samples"])
 
     def add_validation(self, metrics: dict[str, float]) -> None:
         if not math.isfinite(metrics.get("loss", 0)):
             raise FloatingPointError("the validation loss")
+        if self.pace:
+            self.pace.add_validation()
         self.validation, self.progress.val_loss = metrics, metrics.get("loss")
         score, best = metrics[self.best.name], self.progress.best_score
         is_best = best is None or (score > best if self.best.greater_is_better else score < best)
@@ -226,6 +245,7 @@ class Run:
             metrics = {name: tuple(metric) for name, metric in self.unlogged.metrics.items()}
             state = state | {"progress": asdict(self.progress), "unlogged": vars(self.unlogged) | {"metrics": metrics}}
             state |= {"source": self.source.state} if self.source.state else {}
+            state |= {"pace": self.pace.state()} if self.pace else {}
             save = self.saver.save_in_background if in_background else self.saver.save
             save(weights, None if self.is_finished else state, self.progress.best_step == self.step)
             self.report.write_status("running")

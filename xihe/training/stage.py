@@ -34,9 +34,9 @@ def _longest_sample(source: UpdateSource) -> int:
     if not isinstance(source, DatasetUpdates):  # its samples do not exist yet
         return source.summary["train"]["longest"]
     sides = [source.train.chosen, source.train.rejected] if isinstance(source.train, Pairs) else [source.train]
-    steps = range(1, plan.steps + 1)
-    drawn = slice(None) if plan.epochs >= 1 else np.concatenate([plan.samples_of(step) for step in steps])
-    return min(plan.options.max_seq_len, 1 + max(int(side.samples["length"][drawn].max()) for side in sides))
+    lengths = np.max([side.samples["length"] for side in sides], axis=0)
+    steps = [1, *source.whole_steps()[: 2 * plan.steps_per_epoch]]  # if any epoch is whole, one of these is
+    return min(plan.options.max_seq_len, 1 + max(int(lengths[plan.samples_of(step)].max()) for step in steps))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from xihe.training.options import TrainOptions
 from xihe.training.parallel import Ranks
-from xihe.training.updates import Plan
+from xihe.training.plan import Plan
 
 
 def plan(samples, ranks=1, **settings):
