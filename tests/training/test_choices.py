@@ -15,6 +15,7 @@ from xihe.base.errors import UserError
 from xihe.base.flags import parse
 from xihe.dataset import load_data
 from xihe.model import XiheConfig
+from xihe.store.checkpoint import model_names
 from xihe.training import choices, loop
 from xihe.training.choices import Choices
 from xihe.training.shapes import count_parameters, training_flops
@@ -133,7 +134,7 @@ def test_the_printed_flags_give_the_same_weights_and_so_does_a_resumed_run_on_a_
     machine, texts, tmp_path, capsys, dial
 ):
     first = xihe.pretrain(texts, save_dir=tmp_path / "a", device="cpu", **dial).target
-    flags = " ".join(re.findall(r"(?:Chose|minutes:) (--.*?),", capsys.readouterr().err))
+    flags = " ".join(re.findall(r"Chose (--.*?),", capsys.readouterr().err))
     flags += " --max_steps 10" * ("max_steps" in dial)
     options = parse(pretrain.Options, [texts, f"--save_dir={tmp_path / 'b'}", "--device=cpu", *shlex.split(flags)])
     assert_same_weights(first, pretrain.main(options).target)
@@ -145,6 +146,16 @@ def test_the_printed_flags_give_the_same_weights_and_so_does_a_resumed_run_on_a_
     resumed = xihe.pretrain(texts, save_dir=tmp_path / "c", device="cpu", **dial).target
     assert record(resumed)["resumed_at"] == [4]
     assert_same_weights(first, resumed)
+
+
+def test_of_two_interrupted_runs_the_later_one_resumes(machine, texts, tmp_path):
+    flags = {"save_dir": tmp_path, "device": "cpu", "minutes": 0.2, "epochs": 1000, "batch_size": 1, "restart": True}
+    for machine.flops, step in ((1e9, 2), (1e11, 3)):
+        machine.now = 0
+        with interrupted(step):
+            xihe.pretrain(texts, **flags)
+    assert len(model_names(tmp_path)) == 2
+    assert record(xihe.pretrain(texts, **flags | {"restart": False}).target)["resumed_at"] == [3]
 
 
 def test_a_flag_that_was_given_may_not_be_left_out_on_resuming(tmp_path, documents):

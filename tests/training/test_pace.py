@@ -149,5 +149,5 @@ def test_the_trial_of_grpo_leaves_no_samples_and_changes_no_result(machine, tmp_
 def test_two_ranks_agree_on_the_length(tmp_path, documents):
     flags = TINY | {"model_name": "Tiny", "save_dir": tmp_path, "minutes": 10, "max_steps": 9, "device": "cpu"}
     printed = run(script("pretrain.py", documents, *as_flags(flags), ranks=2)).stderr
-    assert "All 9 updates fit in 10 minutes" in printed
+    assert "All 9 updates fit in --minutes 10" in printed
     assert record(Checkpoint(tmp_path, "Tiny", "Base"))["status"] == "finished"

@@ -93,14 +93,17 @@ class Choices:
             log(f"Chose {as_flags(new)}, {reason}")
 
     def _of_interrupted_run(self) -> dict[str, Any] | None:
-        """A name that follows from a measured speed is not known, so look for the run that was asked for alike."""
+        """A name that follows from a measured speed is not known, so look for the last run that was asked for alike."""
         options = self.options
         if options.restart or options.dry_run:
             return None
         is_named = options.model_name or not options.is_sized
         asked = {"minutes": options.minutes, "size": options.size} | options.given_shape()
-        for name in [self.target.name] if is_named else model_names(options.save_dir):
-            state = read_resume_state(Checkpoint(options.save_dir, name, options.save_as), settings_only=True)
+        names = [self.target.name] if is_named else model_names(options.save_dir)
+        targets = [Checkpoint(options.save_dir, name, options.save_as) for name in names]
+        unfinished = [target for target in targets if target.resume_path.exists()]
+        for target in sorted(unfinished, key=lambda target: -target.resume_path.stat().st_mtime):
+            state = read_resume_state(target, settings_only=True)
             if state and (is_named or all(state["settings"].get(f"--{key}") == asked[key] for key in asked)):
                 return state["training"].get("source", {}).get("chosen", EARLIER | EARLIER_START)
         return None

@@ -103,9 +103,8 @@ def fit(
     pace = Pace(source, options.minutes, device) if options.minutes else None
     if pace and (options.dry_run or not pace.resume(stage.target)):
         with explain_out_of_memory(options):
-            pace.start(
-                time_update(model, source, objective, options, dtype, trial_seconds(pace.minutes)), bool(stage.start)
-            )
+            seconds = time_update(model, source, objective, options, dtype, trial_seconds(pace.minutes))
+        pace.start(seconds, validates_first=stage.start is not None)
     run, run_dir = Run(source, stage.saver(model, source), stage.best, stage.watch, pace), stage.target.run_dir
 
     with explain_out_of_memory(options), process_group(device), run.claim(dry_run=options.dry_run):

@@ -57,9 +57,9 @@ class Pace:
         if steps < 1:
             raise UserError(f"--minutes {self.minutes:g} leaves no time to train: {spent}")
         if steps == plan.most_steps:
-            log(f"All {steps:,} updates fit in {self.minutes:g} minutes: {spent}")
+            log(f"All {steps:,} updates fit in --minutes {self.minutes:g}: {spent}")
         else:
-            log(f"For {self.minutes:g} minutes: --max_steps {steps}, since {spent}")
+            log(f"Chose --max_steps {steps}, to end on time: {spent}")
         if plan.epochs > MANY_EPOCHS and not plan.most_steps:
             log(f"That is {plan.epochs:,.0f} epochs, so the model may learn the data by heart. --epochs sets a limit.")
 

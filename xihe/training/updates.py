@@ -127,7 +127,7 @@ class DatasetUpdates(UpdateSource, Generic[DataT]):
 
         steps = range(1, min(plan.steps, SEARCHED_UPDATES) + 1)
         sizes = [samples["length"], samples["targets"]] if with_largest else []
-        largest = [max(steps, key=partial(largest_batch, size)) for size in sizes]
+        largest: list[int] = [max(steps, key=partial(largest_batch, size)) for size in sizes]
         shuffled = cycle(np.random.default_rng(0).permutation(steps).tolist())
         return chain(map(self.whole_update, [1, *largest]), map(self.update, shuffled))
 
