@@ -55,7 +55,8 @@ def chats(tmp_path_factory):
 def tuned(tmp_path_factory, documents, chats, own_environment):
     """An Instruct checkpoint that knows CHATS by heart. Tests must not write to its folder."""
     common = {"save_dir": tmp_path_factory.mktemp("tuned"), "max_seq_len": 96, "device": "cpu"}
-    base = pretrain.main(pretrain.Options(data_path=[documents], max_steps=2, **TINY, **common)).target
+    plain = {"embedding_init": "random", "length_ramp": False, "learning_rate": 1e-3, "embedding_lr_scale": 15}
+    base = pretrain.main(pretrain.Options(data_path=[documents], max_steps=2, **TINY, **plain, **common)).target
     full_sft.main(full_sft.Options(data_path=[chats], max_steps=150, learning_rate=5e-3, **common))
     return base.as_role("Instruct")
 

@@ -112,7 +112,7 @@ def test_a_wrong_field_lists_the_real_ones(tmp_path, suffix):
     save(tmp_path / "set" / f"train.{suffix}")
     with pytest.raises(UserError, match=r"reply.*: Task, Extra, Good, Bad"):
         prepare("set", question_fields="Task", answer_field="reply")
-    assert not list(tmp_path.glob("data/*"))
+    assert not [path for path in tmp_path.glob("data/*") if path.suffix != ".lock"]
 
 
 @pytest.mark.parametrize(

@@ -48,16 +48,21 @@ def test_a_stop_string_may_name_a_control_token(exact, tokenizer):
 
 @pytest.mark.parametrize(("frequency", "presence"), [(-2, 0), (0, -2), (2, 1)])
 def test_penalties_and_biases_follow_openais_formula(exact, log_probs, tokenizer, frequency, presence):
-    prompt, answer = tokenizer.text_prompt("Count"), []
+    prompts = ["Count", "One", "Say", "天空", "Hello", "1+"]  # several, since a penalty need not change each answer
     bias = dict.fromkeys(tokenizer.stop_ids, -100) | {700: 6.5}
-    for _ in range(12):
-        scores = log_probs(prompt + answer)[-1]
-        for token, amount in [*bias.items(), *((t, -n * frequency - presence) for t, n in Counter(answer).items())]:
-            scores[token] += amount
-        answer.append(int(scores.argmax()))
-    body = {"prompt": "Count", "logit_bias": bias}
+
+    def by_the_formula(prompt):
+        answer = []
+        for _ in range(12):
+            scores = log_probs(tokenizer.text_prompt(prompt) + answer)[-1]
+            for token, amount in [*bias.items(), *((t, -n * frequency - presence) for t, n in Counter(answer).items())]:
+                scores[token] += amount
+            answer.append(int(scores.argmax()))
+        return tokenizer.decode(answer)
+
+    body = {"prompt": prompts, "logit_bias": bias}
     reply = post(exact, frequency_penalty=frequency, presence_penalty=presence, **body)
-    assert texts(reply) == [tokenizer.decode(answer)] != texts(post(exact, **body))
+    assert texts(reply) == list(map(by_the_formula, prompts)) != texts(post(exact, **body))
 
 
 def test_each_prompt_of_a_batch_gets_the_n_answers_that_it_gets_alone(exact, tokenizer):

@@ -86,7 +86,9 @@ def test_a_size_that_makes_no_sense_is_refused(size):
 
 
 def test_a_size_gets_the_tokens_that_suit_it_and_too_little_data_is_named(choose, capsys):
-    options = choose(10**6, size="26M").options
+    made = choose(10**6, size="26M")
+    assert made.config == XiheConfig()
+    options = made.options
     assert options.max_steps * options.batch_size * options.accumulation_steps * 512 == pytest.approx(1.7e8, rel=0.1)
     assert "too little" not in capsys.readouterr().err
     options = choose(1000, size="26M").options
@@ -148,9 +150,10 @@ def test_the_printed_flags_give_the_same_weights_and_so_does_a_resumed_run_on_a_
     assert_same_weights(first, resumed)
 
 
-def test_of_two_interrupted_runs_the_later_one_resumes(machine, texts, tmp_path):
+def test_of_two_interrupted_runs_the_later_one_resumes(machine, tmp_path):
+    texts = write_rows(tmp_path / "texts.jsonl", document_rows(400, longest=400))
     flags = {"save_dir": tmp_path, "device": "cpu", "minutes": 0.2, "epochs": 1000, "batch_size": 1, "restart": True}
-    for machine.flops, step in ((1e9, 2), (1e11, 3)):
+    for machine.flops, step in ((1e9, 2), (1e12, 3)):
         machine.now = 0
         with interrupted(step):
             xihe.pretrain(texts, **flags)

@@ -24,7 +24,7 @@ from xihe.training.pace import MANY_EPOCHS, trial_seconds
 from xihe.training.parallel import Ranks, process_group
 from xihe.training.plan import Plan
 from xihe.training.pretrain_options import PretrainOptions
-from xihe.training.shapes import count_parameters, name_by_size, suitable_tokens, training_flops
+from xihe.training.shapes import count_parameters, name_by_size, nearest_shape, suitable_tokens, training_flops
 from xihe.training.sizing import explain_out_of_memory
 from xihe.training.updates import DatasetUpdates
 
@@ -112,7 +112,7 @@ class Choices:
         """Choose the shape, the batch and the length, and return the tokens that the run will train on."""
         asked, most_tokens = self.options, MOST_EPOCHS * self.data_tokens
         if asked.size:
-            config = min(self.shapes, key=lambda shape: abs(math.log(count_parameters(shape) / asked.parameters)))
+            config = nearest_shape(self.shapes, lambda shape: count_parameters(shape) / asked.parameters)
             speed, reason = self._tokens_per_second(config), f"the nearest to {asked.size}"
         else:
             config, speed = self._best_shape_for_the_time(most_tokens)
@@ -141,13 +141,16 @@ class Choices:
     def _best_shape_for_the_time(self, most_tokens: float) -> tuple[XiheConfig, float]:
         """Also its speed. One shape's speed foretells that of the others, so each trial leads to a better guess."""
         flops = partial(training_flops, length=self.sample_tokens)
-        config = min(self.shapes, key=lambda shape: abs(flops(shape) - 2e7))  # a small one
+
+        def share_of_suitable(budget: float, shape: XiheConfig) -> float:
+            return min(budget / flops(shape), most_tokens) / suitable_tokens(shape)
+
+        config = nearest_shape(self.shapes, lambda shape: flops(shape) / 2e7)  # a small one
         tried: list[tuple[XiheConfig, float]] = []
         while len(tried) < 3:
             tried.append((config, speed := self._tokens_per_second(config)))
             budget = speed * flops(config) * self._seconds_left()
-            ratios = [min(budget / flops(shape), most_tokens) / suitable_tokens(shape) for shape in self.shapes]
-            config = min(zip(self.shapes, ratios, strict=True), key=lambda pair: abs(math.log(pair[1])))[0]
+            config = nearest_shape(self.shapes, partial(share_of_suitable, budget))
             if known := [pair for pair in tried if pair[0] == config]:
                 return known[0]
         return tried[-1]

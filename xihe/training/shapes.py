@@ -1,6 +1,7 @@
 """A new model's shape: what it costs, how much data suits it, and the shapes that --size and --minutes choose among."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -50,6 +51,15 @@ def suitable_tokens(config: XiheConfig) -> float:
     For each weight that a token meets in the blocks, that is 4 tokens at a million weights, and 10 at 100 million.
     """
     return 4e6 * (block_parameters(config, config.num_experts_per_topk) / 1e6) ** 1.2
+
+
+def nearest_shape(shapes: Sequence[XiheConfig], ratio: Callable[[XiheConfig], float]) -> XiheConfig:
+    """The one whose `ratio` is nearest to 1. Of those that come about as near, it has the most usual proportions."""
+
+    def distance(shape: XiheConfig) -> float:
+        return abs(math.log(ratio(shape))) + 0.2 * abs(math.log(shape.hidden_size / shape.num_hidden_layers / 56))
+
+    return min(shapes, key=distance)
 
 
 def candidate_shapes(given: dict[str, Any]) -> list[XiheConfig]:
