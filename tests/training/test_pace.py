@@ -108,7 +108,7 @@ def test_an_interrupted_run_is_not_resumed_with_another_time(machine, tune):
         tune(minutes=1)
 
 
-@pytest.mark.parametrize(("limit", "steps"), [({"epochs": 1}, 4), ({"max_steps": 7}, 7), ({"max_steps": 900}, 58)])
+@pytest.mark.parametrize(("limit", "steps"), [({"epochs": 1}, 4), ({"max_steps": 7}, 7), ({"max_steps": 900}, 57)])
 def test_a_length_that_is_given_is_a_limit(machine, tune, limit, steps):
     assert tune(minutes=1, **limit).steps == steps
 
@@ -120,7 +120,7 @@ def test_many_epochs_are_named(machine, tune, capsys):
 
 def test_a_time_that_is_already_spent_is_refused_and_changes_nothing(machine, tune, tuned, tmp_path):
     machine.now = 70
-    with pytest.raises(UserError, match="leaves no time to train: 71 s are spent"):
+    with pytest.raises(UserError, match="leaves no time to train: 72 s are spent"):
         tune(minutes=1)
     assert_same_weights(tuned, Checkpoint(tmp_path / "out", tuned.name, tuned.role))
 

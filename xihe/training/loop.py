@@ -79,7 +79,8 @@ def time_update(
         for update in source.trial_updates(with_largest=False):
             train_step(model, update, objective, optimizer, source.plan, StopRequest())
             ends.append(clock.command_seconds())
-            if ranks.any(ends[-1] - ends[0] > allowance, device):
+            limit = allowance * (5 if len(ends) == 2 else 1)  # the first update alone would mislead
+            if ranks.any(ends[-1] - ends[0] > limit, device):
                 break
         steady = ends[len(ends) // 3 :]  # the first updates are slow
         return max(ranks.gather((steady[-1] - steady[0]) / (len(steady) - 1)))
