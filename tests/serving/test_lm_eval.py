@@ -61,7 +61,8 @@ def test_local_completions_scores_as_the_export_does(folder, exported, questions
         model = LocalCompletionsAPI(base_url=url, model="xihe", tokenizer=str(exported), **settings)
         (metrics, answers), (their_metrics, their_answers) = scores(model, questions), of_the_export
     assert metrics == pytest.approx(their_metrics, rel=1e-4)
-    assert answers["generate_until"] == their_answers["generate_until"]
+    # The answer to the unknown question is noise. Bytes that make no character are U+FFFD there, and dropped here.
+    assert answers["generate_until"] == [[text.replace("\ufffd", "")] for (text,) in their_answers["generate_until"]]
     assert 0 < metrics["generate_until", "exact_match,none"] < 1
     for kind in answers.keys() - {"generate_until"}:  # log-likelihoods, with whether each is the greedy answer
         torch.testing.assert_close(torch.tensor(answers[kind]), torch.tensor(their_answers[kind]), rtol=0, atol=1e-3)
