@@ -186,7 +186,7 @@ class Choices:
         on_a_rank = max(1, round(wanted / self.sample_tokens / self.ranks.size))
         batches = self.options.accumulation_steps or max(1, round(on_a_rank / self._largest_batch()))
         size = min(math.ceil(on_a_rank / batches), self._largest_batch())
-        reason = f"since a run this long does best on updates of about {two_digits(wanted):,.0f} tokens"
+        reason = f"since a run this long gets updates of about {two_digits(wanted):,.0f} tokens"
         self._fill({"batch_size": size, "accumulation_steps": batches}, reason)
 
     def _choose_decay(self, epochs: float, steps_per_epoch: int) -> None:

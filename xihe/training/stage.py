@@ -1,6 +1,7 @@
 """Where a run starts from, what it writes, and which metric chooses its best weights."""
 
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,8 +36,12 @@ def _longest_sample(source: UpdateSource) -> int:
         return source.summary["train"]["longest"]
     sides = [source.train.chosen, source.train.rejected] if isinstance(source.train, Pairs) else [source.train]
     lengths = np.max([side.samples["length"] for side in sides], axis=0)
-    steps = [1, *source.whole_steps()[: 2 * plan.steps_per_epoch]]  # if any epoch is whole, one of these is
-    return min(plan.options.max_seq_len, 1 + max(int(lengths[plan.samples_of(step)].max()) for step in steps))
+    longest, longest_of_all = 0, lengths.max()
+    for step in chain([1], source.whole_steps()):
+        longest = max(longest, int(lengths[plan.samples_of(step)].max()))
+        if longest == longest_of_all:  # in a large corpus, at once
+            break
+    return min(plan.options.max_seq_len, 1 + longest)
 
 
 @dataclass(frozen=True)
