@@ -174,7 +174,7 @@ def fit_with_trainer(
             plan.ranks.barrier()
             if run.step == 0 and run.has_validation:
                 run.log_start(validate())
-            run.watch_for_divergence(HFModel(model), objective, dtype, first_loss)
+            run.begin_updates(HFModel(model), objective, dtype, first_loss)
             arguments, callback = _arguments(plan, target.run_dir, device, dtype), _RunCallback(run, stop, validate)
             trainer = build(arguments, model=model, optimizers=(optimizer, schedule), callbacks=[callback])
             trainer.remove_callback(transformers.PrinterCallback)

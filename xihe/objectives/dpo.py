@@ -70,7 +70,7 @@ def pair_log_probs(model: nn.Module, pairs: Pairs, batches: Sequence[Sequence[in
 class PairUpdates(DatasetUpdates[Pairs]):
     """The reference is the model as it starts. Its log-probabilities are kept, instead of a second model."""
 
-    preparation_share = 1 / 3
+    preparation_share = DatasetUpdates.forward_share
 
     def prepare(self, model: XiheForCausalLM) -> None:
         """Score in the precision and the batches of the first epoch, so that the first margins are exactly zero."""

@@ -36,6 +36,7 @@ EARLIER = {"learning_rate": 1e-3, "embedding_lr_scale": 15.0, "weight_decay": 0.
 EARLIER_START = {"embedding_init": "random", "length_ramp": False}
 
 MOST_EPOCHS = 16
+MOST_TRIALS = 3  # shapes that --minutes times
 LEAST_DECAY = 0.1
 MOST_SHRINKING = 0.03  # the share of a weight that decay may take in one update
 CPU_TOKENS, GPU_TOKENS = (2048, 4096), (16384, 16384)  # the fewest in an update, and the most in a batch
@@ -60,7 +61,7 @@ class Choices:
         self.chosen: dict[str, Any] = {}
         self.device, self.ranks = choose_device(options.device), Ranks.from_environment()
         self.data_tokens = train.summary()["tokens"]
-        self.sample_tokens = self.data_tokens / len(train)
+        self.sample_tokens, self.most_tokens = self.data_tokens / len(train), MOST_EPOCHS * self.data_tokens
         self.update_tokens, self.batch_tokens = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS
 
         run_tokens = None
@@ -69,7 +70,7 @@ class Choices:
         if (stored := self._of_interrupted_run()) is not None:
             self._fill(stored)
         elif options.is_sized:
-            run_tokens = self._size_the_run()
+            run_tokens = self._choose_length(self._choose_shape())
         self._fill(_shape_flags(shapes[0]) | USUAL | USUAL_START)
         width = self.options.hidden_size
         self._fill({"learning_rate": two_digits(2e-3 * min(1, 256 / width))}, f"for a width of {width}")
@@ -108,47 +109,51 @@ class Choices:
                 return state["training"].get("source", {}).get("chosen", EARLIER | EARLIER_START)
         return None
 
-    def _size_the_run(self) -> float:
-        """Choose the shape, the batch and the length, and return the tokens that the run will train on."""
-        asked, most_tokens = self.options, MOST_EPOCHS * self.data_tokens
-        if asked.size:
-            config = nearest_shape(self.shapes, lambda shape: count_parameters(shape) / asked.parameters)
-            speed, reason = self._tokens_per_second(config), f"the nearest to {asked.size}"
+    def _choose_shape(self) -> float:
+        """Returns the tokens that it trains on in a second."""
+        if size := self.options.size:
+            config = nearest_shape(self.shapes, lambda shape: count_parameters(shape) / self.options.parameters)
+            speed, reason = self._tokens_per_second(config, trials=1), f"the nearest to {size}"
         else:
-            config, speed = self._best_shape_for_the_time(most_tokens)
-            reason = "the size that suits " + ("the data" if speed * self._seconds_left() > most_tokens else "the time")
+            config, speed = self._best_shape_for_the_time()
+            has_spare_time = speed * self._seconds_left() > self.most_tokens
+            reason = f"the size that suits the {'data' if has_spare_time else 'time'}"
         self._fill(_shape_flags(config), f"for {count_parameters(config):,} parameters: {reason}")
         log(f"This machine trains that on {speed:,.0f} tokens a second, and the data has {self.data_tokens:,} tokens")
         if (enough := two_digits(suitable_tokens(config) / MANY_EPOCHS)) > self.data_tokens:
             times = two_digits(enough / self.data_tokens)
             log(f"The data is too little for this size. {enough:,.0f} tokens would do, {times:,g} times as much.")
+        return speed
 
-        tokens = asked.epochs * self.data_tokens if asked.epochs else suitable_tokens(config)
-        if asked.minutes:
-            tokens = speed * self._seconds_left()
-        if tokens > most_tokens and not (asked.epochs or asked.max_steps):
+    def _choose_length(self, speed: float) -> float:
+        """Choose the batch too, and return the tokens that the run will train on."""
+        asked = self.options
+        in_time = speed * self._seconds_left() if asked.minutes else math.inf
+        tokens = in_time if asked.minutes else suitable_tokens(self.config)
+        if tokens > self.most_tokens and not asked.max_steps:
             self._fill({"epochs": MOST_EPOCHS}, "since more would only teach the data by heart")
-        tokens = min(tokens, (self.options.epochs or math.inf) * self.data_tokens)
+        if epochs := self.options.epochs:
+            tokens = min(in_time, epochs * self.data_tokens)
         self._choose_batch(tokens)
         per_update = self.data_tokens / Plan(len(self.train), self.options, self.ranks).steps_per_epoch
-        if asked.max_steps:
-            tokens = min(tokens if asked.minutes else math.inf, asked.max_steps * per_update)
-        elif not (asked.minutes or self.options.epochs):
+        if not (asked.minutes or epochs):
             self._fill({"max_steps": math.ceil(tokens / per_update)}, "for the tokens that suit this size")
-        log(f"Expected: {two_digits(tokens):,.0f} tokens in about {two_digits(tokens / speed / 60):,g} minutes")
+        if steps := self.options.max_steps:
+            tokens = min(in_time, steps * per_update)
+        log(f"Expected: {two_digits(tokens):,.0f} tokens, in {two_digits(tokens / speed / 60):,g} minutes of updates")
         return tokens
 
-    def _best_shape_for_the_time(self, most_tokens: float) -> tuple[XiheConfig, float]:
+    def _best_shape_for_the_time(self) -> tuple[XiheConfig, float]:
         """Also its speed. One shape's speed foretells that of the others, so each trial leads to a better guess."""
         flops = partial(training_flops, length=self.sample_tokens)
 
         def share_of_suitable(budget: float, shape: XiheConfig) -> float:
-            return min(budget / flops(shape), most_tokens) / suitable_tokens(shape)
+            return min(budget / flops(shape), self.most_tokens) / suitable_tokens(shape)
 
         config = nearest_shape(self.shapes, lambda shape: flops(shape) / 2e7)  # a small one
         tried: list[tuple[XiheConfig, float]] = []
-        while len(tried) < 3:
-            tried.append((config, speed := self._tokens_per_second(config)))
+        while len(tried) < MOST_TRIALS:
+            tried.append((config, speed := self._tokens_per_second(config, MOST_TRIALS)))
             budget = speed * flops(config) * self._seconds_left()
             config = nearest_shape(self.shapes, partial(share_of_suitable, budget))
             if known := [pair for pair in tried if pair[0] == config]:
@@ -159,8 +164,8 @@ class Choices:
         with process_group(self.device):
             return max(1.0, 60 * (self.options.minutes or 0) - max(self.ranks.gather(clock.command_seconds())))
 
-    def _tokens_per_second(self, config: XiheConfig) -> float:
-        """Of all ranks. If a batch does not fit on the card, batches are made smaller from here on."""
+    def _tokens_per_second(self, config: XiheConfig, trials: int) -> float:
+        """Of all ranks, in a share of the time for `trials`. A batch too large for the card shrinks from here on."""
         asked, size = self.options, self._largest_batch()
         options = TrainOptions(data_path=[], batch_size=size, device=asked.device, optimizer=asked.optimizer)
         source = DatasetUpdates(self.train, self.train.select(slice(0)), options)
@@ -168,14 +173,14 @@ class Choices:
         with explain_out_of_memory(options):
             try:
                 (model := XiheForCausalLM(config)).gradient_checkpointing = asked.gradient_checkpointing
-                seconds = time_update(model, source, next_token_loss, options, dtype, allowance / 3)
+                seconds = time_update(model, source, next_token_loss, options, dtype, allowance / trials)
                 return self.data_tokens / source.plan.steps_per_epoch / seconds
             except torch.OutOfMemoryError:
                 if size == 1 or asked.batch_size:
                     raise
         del model
         self.batch_tokens //= 2
-        return self._tokens_per_second(config)
+        return self._tokens_per_second(config, trials)
 
     def _largest_batch(self) -> int:
         return self.options.batch_size or max(1, round(self.batch_tokens / self.sample_tokens))
@@ -193,7 +198,11 @@ class Choices:
         """Where the data repeats, decay wears the weights away within about an epoch. Only what recurs then stays."""
         shrinking = min(max(0, 1 - 1 / epochs) / steps_per_epoch, MOST_SHRINKING)
         decay = two_digits(shrinking / self.options.learning_rate)
-        reason = f"since the data is seen {epochs:.3g} times" if decay else "since no data is seen twice"
+        reason = (
+            f"since the data will be seen about {two_digits(epochs):,g} times"
+            if decay
+            else "since no data is seen twice"
+        )
         self._fill({"weight_decay": max(decay, LEAST_DECAY), "embedding_decay": decay}, reason)
 
 

@@ -138,7 +138,7 @@ def fit(
             if stage.start and run.step == 0 and run.has_validation:
                 with autocast(device, dtype):
                     run.log_start(source.validate(model, objective))
-            run.watch_for_divergence(model, objective, dtype, first_loss)
+            run.begin_updates(model, objective, dtype, first_loss)
             for update in adapt_to_contention(source.updates(first_step=run.step + 1)):
                 if stats := train_step(model, update, objective, optimizer, plan, stop):  # None if interrupted
                     run.advance(stats)

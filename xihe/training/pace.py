@@ -83,7 +83,8 @@ class Pace:
         is_off = miss > TOLERANCE * 60 * self.minutes + DOUBT * max(left, 0)
         steps = self._agreed(step + max(1, round(left / self.update_seconds)) if is_off else plan.steps)
         if steps != plan.steps:
-            log(f"An update now takes {self.update_seconds:.2g} s. To end on time, the run will make {steps:,}.")
+            seconds = f"{max(left, 0):,.0f} s are left for updates of {self.update_seconds:.2g} s"
+            log(f"To end on time, the run will make {steps:,} updates: {seconds}")
             plan.revise(step, steps)
 
     def _seconds_for_updates(self, step: int) -> float:

@@ -9,6 +9,7 @@ from xihe.training.parallel import Ranks
 
 DECAY_SHARE = 0.6
 COSINE_FLOOR = 0.1
+TRAINING_COST = 3  # of a sample, in forward passes
 
 
 class Plan:
@@ -76,8 +77,7 @@ class Plan:
             return 0
         if interval := self.options.eval_interval:
             return 1 + self.batches_done(self.steps - 1) // interval - self.batches_done(step) // interval
-        forward_passes = self.samples * self.epochs * 3  # training on a sample costs three
-        affordable = int(forward_passes / 20 / validation_samples)
+        affordable = int(self.samples * self.epochs * TRAINING_COST / 20 / validation_samples)
         times = min(max(affordable, 1), 10)
         return times - int(self.position(step) * times // self.steps)
 

@@ -66,7 +66,7 @@ class Run:
         pace: Pace | None = None,
     ) -> None:
         self.source, self.saver, self.best, self.pace = source, saver, best, pace
-        self.watch, self.divergence = watch, Divergence(lambda: 0.0, 0.0)  # stops nothing, until `watch_for_divergence`
+        self.watch, self.divergence = watch, Divergence(lambda: 0.0, 0.0)  # stops nothing, until `begin_updates`
         self.plan, self.options, self.ranks = source.plan, source.plan.options, source.plan.ranks
         self.progress = Progress()
         self.unlogged = StepStats()  # the sums since the last log line
@@ -154,10 +154,10 @@ class Run:
         with autocast(device_of(model), dtype):
             return self.watch(evaluate(model, samples, objective, self.options.batch_size, self.ranks))
 
-    def watch_for_divergence(self, model: nn.Module, objective: Objective, dtype: torch.dtype, start: float) -> None:
-        """`start` is what `probe` gave before any weights were resumed."""
+    def begin_updates(self, model: nn.Module, objective: Objective, dtype: torch.dtype, start: float) -> None:
+        """Watch for divergence, and time the updates. `start` is what `probe` gave before any weights were resumed."""
         self.divergence = Divergence(lambda: self.probe(model, objective, dtype), start, self.watch is LOSS)
-        if self.pace:  # the updates begin here
+        if self.pace:
             self.pace.lap()
 
     def _blew_up(self, error: Exception) -> UserError:

@@ -18,7 +18,7 @@ from xihe.model import XiheForCausalLM
 from xihe.training.objective import Objective, StepStats, evaluate
 from xihe.training.options import RunOptions, TrainOptions
 from xihe.training.parallel import Ranks
-from xihe.training.plan import Plan
+from xihe.training.plan import TRAINING_COST, Plan
 
 DataT = TypeVar("DataT", Dataset, Pairs)
 SEARCHED_UPDATES = 10_000  # for the largest, in a dry run
@@ -41,7 +41,7 @@ class UpdateSource(ABC):
     plan: Plan
     summary: dict[str, dict[str, Any]]  # of "train" and "validation": kind, samples, tokens, fingerprint, and any more
     # As shares of the time that training on a sample takes:
-    forward_share = 1 / 3  # validating on it
+    forward_share = 1 / TRAINING_COST  # validating on it
     preparation_share = 0.0  # what `prepare` does for it
 
     @cached_property
