@@ -6,7 +6,7 @@ from xihe.base.cli import run
 from xihe.base.console import log
 from xihe.base.errors import UserError
 from xihe.base.flags import option, option_by_origin
-from xihe.dataset import Dataset, train_and_validation
+from xihe.dataset import train_and_validation
 from xihe.model import XiheConfig
 from xihe.training.loop import fit
 from xihe.training.objective import next_token_loss
@@ -23,17 +23,12 @@ class Options(FinetuneOptions):
     yarn: bool = option(False, "extend the context to --max_seq_len, by YaRN")
 
 
-def with_yarn(config: XiheConfig, trained_length: int, train: Dataset, max_seq_len: int) -> XiheConfig:
+def with_yarn(config: XiheConfig, trained_length: int, max_seq_len: int) -> XiheConfig:
     """A context that is extended again is still scaled from its first length."""
     if config.rope_scaling and not config.yarn:
         raise UserError("this model has Llama 3's RoPE scaling, which --yarn cannot be added to")
     if max_seq_len <= trained_length:
         raise UserError(f"the context is {trained_length:,} tokens already. --yarn needs a higher --max_seq_len")
-    if (longest := 1 + int(train.samples["length"].max())) < max_seq_len:
-        raise UserError(
-            f"the longest document has {longest:,} tokens, so none would teach a context of {max_seq_len:,}. "
-            "Give longer documents, or a lower --max_seq_len"
-        )
     original = config.yarn["original_max_position_embeddings"] if config.yarn else trained_length
     log(f"Extending the context from {trained_length:,} to {max_seq_len:,} tokens, by YaRN")
     yarn = {"rope_type": "yarn", "factor": max_seq_len / original, "original_max_position_embeddings": original}
@@ -46,7 +41,8 @@ def main(options: Options) -> RunResult:
     model = start.load(options.dropout, options.rope_theta)
     train, validation = train_and_validation("text", stage.tokenizer, options)
     if options.yarn:
-        model.config = with_yarn(model.config, start.facts().max_seq_len, train, options.max_seq_len)
+        model.config = with_yarn(model.config, start.facts().max_seq_len, options.max_seq_len)
+        stage = replace(stage, extends_context=True)
     return fit(model, DatasetUpdates(train, validation, options), next_token_loss, options, stage)
 
 

@@ -13,6 +13,7 @@ from tests.families import import_family, load_theirs
 from tests.support import (
     MOE,
     assert_same_weights,
+    document_rows,
     interrupted,
     random_model,
     save_model,
@@ -67,10 +68,19 @@ def test_an_extension_resumes_exactly_also_onto_its_own_role(settings):
     assert resumed.config() == whole.config()
 
 
-@pytest.mark.parametrize(("length", "message"), [(128, "128 tokens already"), (4096, "the longest document has")])
+@pytest.mark.parametrize(("length", "message"), [(128, "128 tokens already"), (4096, "the longest document")])
 def test_an_extension_that_could_teach_nothing_is_refused(settings, length, message):
     with pytest.raises(UserError, match=message):
         extended(settings | {"max_seq_len": length})
+
+
+def test_an_extension_whose_updates_miss_the_one_long_document_is_refused(settings, tmp_path):
+    path = write_rows(tmp_path / "mixed.jsonl", [*document_rows(300), {"text": TEXT}])
+    settings |= {"data_path": path, "val_ratio": 0, "batch_size": 2, "max_steps": 1}
+    with pytest.raises(UserError, match="the longest document in this run's 1 updates"):
+        extended(settings)
+    whole_epoch = extended(settings | {"batch_size": 400})
+    assert whole_epoch.facts().max_seq_len == settings["max_seq_len"]
 
 
 def test_yarn_is_not_added_to_llama_3s_scaling(settings, tmp_path):
@@ -127,4 +137,6 @@ def test_the_loss_by_position_is_of_the_samples_that_reach_the_last_stretch(sett
     losses = F.cross_entropy(role.load()(ids[:-1]).logits, ids[1:], reduction="none").detach().numpy()
     expected = {"1-128": losses[:128].mean(), "129-256": losses[128:256].mean()}
     assert scores["loss_by_position"] == pytest.approx(expected | {f"257-{len(losses)}": losses[256:].mean()}, abs=1e-4)
-    assert f"{expected['129-256']:.4f}" in capsys.readouterr().out.partition("loss at 129-256")[2].splitlines()[0]
+    printed = capsys.readouterr()
+    assert f"{expected['129-256']:.4f}" in printed.out.partition("loss at 129-256")[2].splitlines()[0]
+    assert "The loss by position is of 1 of 2 samples" in printed.err

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xihe.base.console import log
 from xihe.data.batch import Batch, in_batches
 from xihe.dataset import Dataset, Pairs
 from xihe.evaluation.task import COUNTS, Entry, Scores, Task, chance_scores, loss_scores
@@ -45,13 +46,19 @@ class Records(Task):
         sizes = np.array([len(text) for text in entry.tokenizer.token_bytes])  # an end token adds no bytes
         samples = (scored[index] for index in range(len(scored)))
         self.size = sum(int(sizes[tokens[is_target]].sum()) for tokens, is_target in samples)
+        self.by_position = None
+        if entry.options.by_position and data.kind == "text":
+            lengths = data.samples["length"]
+            self.by_position = LossByPosition(lengths.max())
+            log(
+                f"The loss by position is of {(lengths > self.by_position.edges[-2]).sum():,} of {len(data):,} "
+                f"samples. To see past token {lengths.max():,}, it needs longer documents or a higher --max_seq_len."
+            )
 
     def score(self, model: XiheForCausalLM, chat: bool) -> Scores:
-        by_position = self.entry.options.by_position and self.data.kind == "text"
-        objective = LossByPosition(self.data.samples["length"].max()) if by_position else next_token_loss
-        means = evaluate(model, self.data, objective, self.entry.batch_size)
+        means = evaluate(model, self.data, self.by_position or next_token_loss, self.entry.batch_size)
         scores = loss_scores(means.pop("loss"), self.tokens, self.size)
-        return scores | ({"loss_by_position": means} if by_position else {})
+        return scores | ({"loss_by_position": means} if self.by_position else {})
 
 
 def preference_scores(log_probs: Tensor, lengths: Tensor, reference: Tensor | None) -> dict[str, float]:

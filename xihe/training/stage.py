@@ -54,11 +54,17 @@ class Stage:
     best: BestMetric = LOWEST_LOSS
     watch: Watch = LOSS
     adapter_length: int = 0  # the trained length of an adapter that was merged into the starting weights
+    extends_context: bool = False  # to --max_seq_len
 
     def _facts(self, model: XiheForCausalLM, source: UpdateSource) -> RoleFacts:
         chats, allowed = source.summary["train"]["kind"] != "text", source.plan.options.max_seq_len
         before = self.start.facts() if self.start else RoleFacts(False, min(allowed, SHORTEST_CONTEXT), 0)
-        length = max(before.max_seq_len, self.adapter_length, _longest_sample(source))
+        length = max(before.max_seq_len, self.adapter_length, longest := _longest_sample(source))
+        if self.extends_context and longest < allowed:
+            raise UserError(
+                f"the longest document in this run's {source.plan.steps:,} updates has {longest:,} tokens, so none "
+                f"would teach a context of {allowed:,}. Give more long documents, or a lower --max_seq_len"
+            )
         if not self.start and length < allowed:
             log(f"The samples are short, so the model's context is {length:,} tokens, not {allowed:,}.")
         if before.chat and not chats:
