@@ -1,9 +1,11 @@
 """How long pretrain.py, at its default flags, takes to reach the validation loss at which transformers ends.
 
-The peer gets the best of --peer_rates. A schedule is made for a run's length, so Xihe makes whole runs, of lengths that
-are tenths of the peer's, and the shortest that reaches the loss counts. Times are from the start of the process.
+The peer gets the best of --peer_rates. A schedule is made for a run's length, so Xihe makes whole runs, each a fifth
+shorter than the next, and the shortest that reaches the loss counts. Times are from the start of the process.
 """
 
+import math
+from bisect import bisect_left
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from xihe.base.console import log
 from xihe.base.files import atomic_write
 
 SEEDS = (42, 43)
+SHORTER = 0.8
+FIRST_GUESS = 0.06  # the share of the peer's updates that the search starts from
 
 
 class Run(NamedTuple):
@@ -36,13 +40,15 @@ def _train(label: str, command: list[str]) -> Run:
     return run
 
 
-def _shortest_run(setting: Setting, flags: dict[str, Any], goal: float, tenths: int) -> tuple[Run | None, list[Run]]:
-    """Search from `tenths`, down while runs reach the goal, or up until one does. Also returns all that were made."""
+def _shortest_run(setting: Setting, flags: dict[str, Any], goal: float, guess: float) -> tuple[Run | None, list[Run]]:
+    """Search from `guess` updates, down while runs reach the goal, or up until one does. Also returns all the runs."""
+    lengths = sorted({math.ceil(round(setting.peer_steps * SHORTER**power, 3)) for power in range(30)})
+    index = min(bisect_left(lengths, guess), len(lengths) - 1)
     runs: dict[int, Run] = {}
-    while 1 <= tenths <= 10 and tenths not in runs:
-        command = setting.ours("pretrain", **flags, max_steps=setting.peer_steps * tenths // 10)
-        runs[tenths] = _train(f"{OURS}, seed {flags['seed']}", command)
-        tenths += -1 if runs[tenths].val_loss <= goal else 1
+    while 0 <= index < len(lengths) and index not in runs:
+        command = setting.ours("pretrain", **flags, max_steps=lengths[index])
+        runs[index] = _train(f"{OURS}, seed {flags['seed']}", command)
+        index += -1 if runs[index].val_loss <= goal else 1
     return min((run for run in runs.values() if run.val_loss <= goal), default=None), list(runs.values())
 
 
@@ -75,14 +81,14 @@ def time_to_loss(setting: Setting, folder: Path) -> list[Figure]:
     sweep = {rate: peer(SEEDS[0], rate) for rate in rates}
     best = min(rates, key=lambda rate: sweep[rate].val_loss)
     runs: dict[str, list[Run]] = {OURS: [], "transformers": []}
-    tenths, tried = 3, {}
+    guess, tried = FIRST_GUESS * setting.peer_steps, {}
     for seed in SEEDS:
         theirs = sweep[best] if seed == SEEDS[0] else peer(seed, best)
-        ours, tried[seed] = _shortest_run(setting, flags | {"seed": seed}, theirs.val_loss, tenths)
+        ours, tried[seed] = _shortest_run(setting, flags | {"seed": seed}, theirs.val_loss, guess)
         runs["transformers"].append(theirs)
         if ours:
             runs[OURS].append(ours)
-            tenths = round(10 * ours.steps / setting.peer_steps)
+            guess = ours.steps
     plot(runs, setting.output_path / "time-to-loss.png")
 
     notes = {who: ", ".join(f"{run.val_loss:.3f} in {run.steps} updates" for run in runs[who]) for who in runs}

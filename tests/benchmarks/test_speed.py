@@ -108,16 +108,19 @@ def test_the_memory_of_a_run_is_set_beside_its_forecast(tmp_path, documents, mon
     assert sides[OURS]["median"] == pytest.approx(sides["--dry_run"]["median"], rel=0.25)
 
 
-@pytest.mark.parametrize(("needed", "made"), [(250, [500, 400, 300, 200]), (650, [500, 600, 700]), (1001, None)])
-def test_the_shortest_run_that_reaches_the_loss_counts(monkeypatch, needed, made):
+@pytest.mark.parametrize(
+    ("needed", "made", "shortest"),
+    [(300, [512, 410, 328, 263], 328), (650, [512, 640, 800], 800), (1001, [512, 640, 800, 1000], None)],
+)
+def test_the_shortest_run_that_reaches_the_loss_counts(monkeypatch, needed, made, shortest):
     def train(_, command):
         options = parse(pretrain.Options, command[1:])
         return time_to_loss.Run(options.max_steps, 0.0, needed / options.max_steps, [])
 
     monkeypatch.setattr(time_to_loss, "_train", train)
-    best, runs = time_to_loss._shortest_run(Setting(peer_steps=1000), {"seed": 1, "data_path": "x"}, 1.0, 5)
-    assert [run.steps for run in runs] == (made or list(range(500, 1001, 100)))
-    assert (best and best.steps) == (made and needed + 50)
+    best, runs = time_to_loss._shortest_run(Setting(peer_steps=1000), {"seed": 1, "data_path": "x"}, 1.0, 500)
+    assert [run.steps for run in runs] == made
+    assert (best and best.steps) == shortest
 
 
 def test_one_command_compares_a_step_and_prints_json(tmp_path, monkeypatch, capsys):
